@@ -1,0 +1,181 @@
+// Package emulate runs a command on an emulated x86-64 host that has a working
+// KVM, for machines whose own KVM is missing or cannot boot Linux. QEMU plays
+// the hardware, the distribution supplies the kernel, and this same program is
+// the host's init.
+//
+// It trusts the command, which can read every file that the caller can. It is a
+// convenience and not a sandbox.
+package emulate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/term"
+)
+
+// The exit statuses that do not come from the command.
+const (
+	StatusTimeout   = 124
+	StatusFailed    = 125
+	StatusCannotRun = 126
+	StatusNotFound  = 127
+	statusSignal    = 128
+)
+
+const (
+	// DefaultMemory is the host's memory when Options leaves it out.
+	DefaultMemory = 4 << 30
+
+	minMemory = 512 << 20
+	maxMemory = 512 << 30
+	maxShares = 16 // each takes one of the PCI bus's 32 slots
+)
+
+// Options describe one run.
+type Options struct {
+	Command   []string
+	Memory    int64         // bytes; default DefaultMemory
+	ICount    bool          // advance the host's clock 1 ns per instruction
+	Shares    []string      // folders where writes reach this machine
+	StateDisk string        // a file that keeps /scratch; default a fresh disk
+	Timeout   time.Duration // counted from the host's start; default none
+}
+
+// Run runs the command with this process's streams, environment, folder and
+// signals, and returns the status to exit with, also beside an error. It may
+// leave a read of standard input pending, so the caller should then exit.
+func Run(opts Options) (int, error) {
+	// Children die with the thread that started them, so it must outlive them.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+
+	if err := opts.normalize(); err != nil {
+		return StatusFailed, err
+	}
+	j, err := newJob(opts)
+	if err != nil {
+		return StatusFailed, err
+	}
+
+	signals := make(chan os.Signal, 16)
+	signal.Notify(signals, append([]os.Signal{syscall.SIGWINCH, syscall.SIGPIPE}, forwarded...)...)
+	defer signal.Stop(signals)
+
+	ctx, stop := signal.NotifyContext(context.Background(), forwarded...)
+	m, err := startMachine(ctx, opts)
+	interrupted := ctx.Err() != nil
+	stop()
+	if err != nil {
+		if interrupted {
+			return statusSignal + int(firstForwarded(signals)), nil
+		}
+		return StatusFailed, err
+	}
+	defer m.close()
+	return supervise(m, j, signals, opts.Timeout)
+}
+
+var forwarded = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT}
+
+func firstForwarded(signals <-chan os.Signal) syscall.Signal {
+	for {
+		if s := <-signals; slices.Contains(forwarded, s) {
+			return s.(syscall.Signal)
+		}
+	}
+}
+
+func (o *Options) normalize() error {
+	if o.Memory == 0 {
+		o.Memory = DefaultMemory
+	}
+	switch {
+	case len(o.Command) == 0:
+		return errors.New("no command; give one after --")
+	case o.Memory < minMemory || o.Memory > maxMemory || o.Memory%(1<<20) != 0:
+		return errors.New("memory must be a whole number of MiB from 512M to 512G")
+	case o.Timeout < 0:
+		return errors.New("the timeout must not be negative")
+	case len(o.Shares) > maxShares:
+		return fmt.Errorf("%d shared folders, and the limit is %d; share a common parent", len(o.Shares), maxShares)
+	}
+	shares := make([]string, len(o.Shares))
+	for i, dir := range o.Shares {
+		var err error
+		if shares[i], err = resolveShare(dir); err != nil {
+			return fmt.Errorf("cannot share %q: %w", dir, err)
+		}
+	}
+	// A parent must be mounted before the folders inside it.
+	slices.Sort(shares)
+	o.Shares = slices.Compact(shares)
+	return nil
+}
+
+func resolveShare(dir string) (string, error) {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return "", err
+	}
+	if dir, err = filepath.EvalSymlinks(dir); err != nil {
+		return "", err
+	}
+	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
+		return "", errors.New("it is not a folder")
+	}
+	if slices.Contains([]string{"/", "/dev", "/proc", "/sys", scratchDir}, dir) {
+		return "", errors.New("the emulated host needs its own; share a smaller folder")
+	}
+	return dir, nil
+}
+
+func newJob(opts Options) (job, error) {
+	dir, err := os.Getwd()
+	if err != nil {
+		return job{}, fmt.Errorf("find the current folder: %w", err)
+	}
+	hostname, err := os.Hostname()
+	if err != nil {
+		return job{}, err
+	}
+	umask := syscall.Umask(0)
+	syscall.Umask(umask)
+	j := job{
+		Args: opts.Command, Env: environment(os.Environ(), opts.ICount), Dir: dir,
+		Hostname: hostname, Umask: umask, Shares: opts.Shares,
+	}
+	if term.IsTerminal(syscall.Stdin) && term.IsTerminal(syscall.Stdout) {
+		j.Terminal = true
+		j.TerminalStderr = term.IsTerminal(syscall.Stderr)
+	}
+	return j, nil
+}
+
+// environment adds the host's own variables to the caller's.
+func environment(caller []string, icount bool) []string {
+	env := slices.DeleteFunc(slices.Clone(caller), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		// An inherited BULKHEAD_CLOCK would put the wrong label on measurements.
+		return name == "BULKHEAD_EMULATED" || name == "BULKHEAD_CLOCK" ||
+			entry == "TMPDIR=" || entry == "BULKHEAD_STATE="
+	})
+	for _, d := range [][2]string{{"TMPDIR=", scratchTmp}, {"BULKHEAD_STATE=", scratchState}} {
+		if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, d[0]) }) {
+			env = append(env, d[0]+d[1])
+		}
+	}
+	if icount {
+		env = append(env, "BULKHEAD_CLOCK=instruction")
+	}
+	return append(env, "BULKHEAD_EMULATED=1")
+}

@@ -1,0 +1,71 @@
+package emulate
+
+import (
+	"errors"
+	"flag"
+	"io"
+	"strconv"
+	"strings"
+)
+
+// Usage is the command's help.
+const Usage = `Usage: bulkhead-emulate [flags] -- COMMAND [ARG...]
+
+Runs COMMAND as root on an emulated host that has KVM, cgroups v2, tun and
+nftables, and no network card. It sees this machine's files; what it writes is
+thrown away, except under --share. /scratch is an ext4 disk of 32 GiB.
+
+Flags:
+  --memory SIZE       the host's memory, 512M to 512G (default 4G)
+  --share DIR         let writes under DIR reach this machine; repeatable
+  --state-disk FILE   keep /scratch in FILE, which is made if need be
+  --timeout DURATION  end the command after this long, such as 90s or 10m
+  --icount            advance the clock 1 ns per instruction, so timings repeat
+
+The exit status is the command's, or 124 if it timed out, 125 if the host
+failed, 126 if it cannot run, 127 if it is not found, and 128+N after signal N.
+`
+
+// ParseArgs reads a command line, less the program's name. The error is
+// flag.ErrHelp if it asks for Usage.
+func ParseArgs(args []string) (Options, error) {
+	var opts Options
+	flags := flag.NewFlagSet("", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.Func("memory", "", func(value string) (err error) {
+		opts.Memory, err = parseSize(value)
+		return err
+	})
+	flags.Func("share", "", func(dir string) error {
+		opts.Shares = append(opts.Shares, dir)
+		return notEmpty(dir)
+	})
+	flags.Func("state-disk", "", func(path string) error {
+		opts.StateDisk = path
+		return notEmpty(path)
+	})
+	flags.DurationVar(&opts.Timeout, "timeout", 0, "")
+	flags.BoolVar(&opts.ICount, "icount", false, "")
+	err := flags.Parse(args)
+	opts.Command = flags.Args()
+	return opts, err
+}
+
+// notEmpty catches an unset shell variable, which must not mean "the default".
+func notEmpty(path string) error {
+	if path == "" {
+		return errors.New("want a path")
+	}
+	return nil
+}
+
+func parseSize(text string) (int64, error) {
+	for unit, shift := range map[string]int{"M": 20, "MIB": 20, "G": 30, "GIB": 30} {
+		if digits, ok := strings.CutSuffix(strings.ToUpper(text), unit); ok {
+			if n, err := strconv.ParseUint(digits, 10, 32); err == nil && n > 0 {
+				return int64(n) << shift, nil
+			}
+		}
+	}
+	return 0, errors.New("want a size such as 512M or 4G")
+}

@@ -1,0 +1,56 @@
+# Shared by the scripts in this folder, which all run from the top of the clone.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Debian leaves mkfs and its kin off an ordinary user's PATH.
+PATH=$PATH:/usr/sbin:/sbin
+out=$PWD/out
+assets=$out/lib/bulkhead
+work=$out/work
+mkdir -p "$work"
+
+say() { echo "$*" >&2; }
+
+die() {
+	say "$(basename "$0"): $*"
+	exit 1
+}
+
+as_root() {
+	if [ "$EUID" = 0 ]; then
+		"$@"
+	else
+		command -v sudo >/dev/null || die "$1 needs root, and there is no sudo; run this as root"
+		sudo "$@"
+	fi
+}
+
+# lock NAME waits for, then holds, a lock until the script or subshell ends.
+lock() {
+	local fd
+	exec {fd}>"$work/$1.lock"
+	flock "$fd"
+}
+
+# digest prints a hash of its standard input.
+digest() { sha256sum | cut -d' ' -f1; }
+
+# is_current NAME KEY FILE... says whether the files exist and were made from KEY.
+is_current() {
+	local name=$1 key=$2 file
+	shift 2
+	for file; do [ -e "$file" ] || return 1; done
+	[ "$(cat "$work/$name.key" 2>/dev/null)" = "$key" ]
+}
+
+mark_current() { echo "$2" >"$work/$1.key"; }
+
+# publish FROM TO copies a file into place by rename, and only if it differs: the
+# engine keys its caches on a file's identity, and a running program keeps its text.
+publish() {
+	if cmp -s "$1" "$2"; then return; fi
+	mkdir -p "$(dirname "$2")"
+	cp "$1" "$2.new.$$"
+	mv -f "$2.new.$$" "$2"
+}
