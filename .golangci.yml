@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [host]
+  build-tags: [host, emulate]
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, errorlint, misspell, nolintlint, revive, unconvert, usestdlibvars]

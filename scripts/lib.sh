@@ -54,3 +54,26 @@ publish() {
 	cp "$1" "$2.new.$$"
 	mv -f "$2.new.$$" "$2"
 }
+
+# make_disk DIR NAME publishes a folder as an EROFS disk among the assets.
+make_disk() {
+	go run ./internal/cmd/mkdisk "$1" "$work/$2"
+	publish "$work/$2" "$assets/$2"
+}
+
+# kvm_is_usable says whether sandboxes can run on this machine itself.
+kvm_is_usable() {
+	# Without these flags the answer is known, and needs no password for sudo.
+	grep -qwE 'vmx|svm' /proc/cpuinfo && as_root "$out/bin/bulkhead" doctor >/dev/null 2>&1
+}
+
+# tagged_packages TAG [PATTERN...] lists the folders that have test files behind a build tag.
+tagged_packages() {
+	local tag=$1 format='{{.Dir}}{{"\t"}}{{.TestGoFiles}}{{.XTestGoFiles}}' plain tagged dir
+	shift
+	plain=$(go list -e -f "$format" "$@")
+	tagged=$(go list -tags "$tag" -f "$format" "$@") || exit
+	comm -13 <(sort <<<"$plain") <(sort <<<"$tagged") | cut -f1 | while read -r dir; do
+		echo ".${dir#"$PWD"}"
+	done
+}

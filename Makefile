@@ -1,0 +1,53 @@
+# make run [CMD='...']   set up, build, and run a shell command in a sandbox
+# make test              set up, build, and run every test
+# make build             the relocatable tree in out/
+#                        KERNEL=FILE takes a ready vmlinux, KERNEL_SOURCE=FILE a source tarball
+# make binaries          the same, less the kernel and the default root
+# make unit-test         the tests that need no root or KVM, with -race
+# make host-test         those that do; PKG=./dir and RUN=regexp narrow them
+# make soak              the host tests, with many more rounds
+# make fuzz              every fuzz target, for FUZZTIME each
+# make lint, make clean
+
+# These reach the scripts through the environment and unexpanded, so that neither
+# make nor a shell reads anything into them.
+text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME
+$(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
+export $(text)
+MAKEOVERRIDES :=
+
+.PHONY: build binaries kernel userland fixtures run test unit-test emulate-test host-test \
+	soak fuzz lint clean run-tools test-tools
+.NOTPARALLEL:
+
+build: binaries userland kernel
+
+binaries userland fuzz lint:
+	@scripts/$@.sh
+
+kernel: binaries
+	@scripts/kernel.sh
+
+run-tools test-tools:
+	@scripts/install-packages.sh $(@:-tools=)
+
+fixtures: test-tools
+	@scripts/fixtures.sh
+
+run: run-tools build
+	@scripts/run.sh
+
+test: test-tools build fixtures
+	@scripts/test.sh unit emulate host
+
+unit-test emulate-test: test-tools
+	@scripts/test.sh $(@:-test=)
+
+host-test: test-tools build fixtures
+	@scripts/host-test.sh
+
+soak: test-tools build fixtures
+	@BULKHEAD_SOAK=1 scripts/host-test.sh
+
+clean:
+	@scripts/clean.sh

@@ -1,0 +1,20 @@
+#!/bin/bash
+# Runs the named kinds of test (unit, emulate, host), all of them even if one fails.
+. "$(dirname "$0")/lib.sh"
+
+status=0
+for kind; do
+	case $kind in
+	unit)
+		go test -race ./... || status=1
+		go test -C guest/userland ./... || status=1
+		;;
+	emulate)
+		mapfile -t packages < <(tagged_packages emulate ./...)
+		go test -count=1 -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
+		;;
+	host) scripts/host-test.sh || status=1 ;;
+	*) die "no tests of the kind \"$kind\"" ;;
+	esac
+done
+exit $status
