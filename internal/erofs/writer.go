@@ -78,6 +78,19 @@ func (w *Writer) WriteData(r io.Reader, size int64) (Extent, error) {
 	return Extent{size: size, block: uint32(start)}, nil
 }
 
+// ReadData returns the content that WriteData stored at e. It is for use before
+// Finish, on a file that is open for reading too.
+func (w *Writer) ReadData(e Extent) (*io.SectionReader, error) {
+	if err := w.flush(); err != nil {
+		return nil, err
+	}
+	// The data may end in a hole.
+	if err := w.f.Truncate(w.flushed); err != nil {
+		return nil, err
+	}
+	return io.NewSectionReader(w.f, int64(e.block)*BlockSize, e.size), nil
+}
+
 func (w *Writer) nextBlock() int64 { return (w.flushed + int64(len(w.buf))) / BlockSize }
 
 // flush writes the buffer out, unless it is all zeros and can stay a hole.

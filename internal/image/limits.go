@@ -1,0 +1,112 @@
+package image
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+)
+
+// Limits bounds what one image may cost. A zero field takes its default. Each
+// counts over all layers, with the files that later layers replace.
+type Limits struct {
+	// Size bounds the bytes read, and the bytes unpacked. Default 128 GiB.
+	Size int64
+	// Ratio bounds the bytes unpacked for each byte read, beyond the first
+	// RatioGrace bytes. Defaults 100 and 1 GiB.
+	Ratio, RatioGrace int64
+	// Entries bounds files, folders, links and whiteouts. Default 2,000,000.
+	Entries int64
+	// Path bounds the bytes in an entry's path. Default 4096.
+	Path int
+	// Metadata bounds the bytes of names, link targets and extended attributes,
+	// which are held in memory. Default 256 MiB.
+	Metadata int64
+}
+
+// Limits that no real image comes near, and so are not settings.
+const (
+	maxLayers     = 1024
+	maxDocument   = 8 << 20 // an index, manifest, config or token
+	maxIndexDepth = 8
+	maxZstdWindow = 128 << 20 // as in zstd's own decoder
+	maxSymlinks   = 40        // followed for one path, as in Linux
+	maxPathSteps  = 4096      // components looked at for one path
+	maxDepth      = 2048      // of folders
+)
+
+func (l Limits) withDefaults() Limits {
+	return Limits{
+		Size:       cmp.Or(l.Size, 128<<30),
+		Ratio:      cmp.Or(l.Ratio, 100),
+		RatioGrace: cmp.Or(l.RatioGrace, 1<<30),
+		Entries:    cmp.Or(l.Entries, 2_000_000),
+		Path:       cmp.Or(l.Path, 4096),
+		Metadata:   cmp.Or(l.Metadata, 256<<20),
+	}
+}
+
+// budget is what one conversion has used of its limits.
+type budget struct {
+	Limits
+	packed int64 // bytes that came from outside
+	// Both are bounded, since a tar stream can be large with no content, and
+	// sparse files can be large in a small stream.
+	stream, content   int64
+	entries, metadata int64
+}
+
+func (b *budget) checkSize(n int64) error {
+	if n > b.Size {
+		return fmt.Errorf("the image is %w of %d bytes unpacked; use a smaller image or raise the limit", ErrLimit, b.Size)
+	}
+	return nil
+}
+
+func (b *budget) checkUnpacked(n int64) error {
+	if (n-b.RatioGrace)/b.Ratio > b.packed {
+		return fmt.Errorf("the image looks like a decompression bomb: %d bytes unpack to %d or more, %w of %d to 1",
+			b.packed, n, ErrLimit, b.Ratio)
+	}
+	return b.checkSize(n)
+}
+
+func (b *budget) addEntry(metadata int) error {
+	b.entries++
+	b.metadata += int64(metadata)
+	if b.entries > b.Entries {
+		return fmt.Errorf("the image is %w of %d entries; use a smaller image or raise the limit", ErrLimit, b.Entries)
+	}
+	if b.metadata > b.Metadata {
+		return fmt.Errorf("the image is %w of %d bytes of names, link targets and attributes", ErrLimit, b.Metadata)
+	}
+	return nil
+}
+
+// meter returns a reader that counts r's bytes in *counter, and fails once they
+// are too many or ctx is done.
+func (b *budget) meter(ctx context.Context, r io.Reader, counter *int64) io.Reader {
+	return &watchedReader{r: r, after: func(n int) error {
+		*counter += int64(n)
+		return cmp.Or(ctx.Err(), b.checkUnpacked(*counter))
+	}}
+}
+
+// watchedReader calls after on each read, and repeats its first error for ever.
+type watchedReader struct {
+	r     io.Reader
+	after func(n int) error
+	err   error
+}
+
+func (w *watchedReader) Read(p []byte) (int, error) {
+	if w.err != nil {
+		return 0, w.err
+	}
+	n, err := w.r.Read(p)
+	if w.err = w.after(n); w.err != nil {
+		return 0, w.err
+	}
+	w.err = err
+	return n, err
+}
