@@ -1,0 +1,108 @@
+// Package iov does vectored I/O without allocating, so that a busy VMM makes
+// no garbage. It trusts its caller.
+package iov
+
+import (
+	"io"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxParts is the most buffers passed to the kernel at once.
+const maxParts = 128
+
+// A Range is the Len bytes of Parts that follow the first Skip.
+type Range struct {
+	Parts     [][]byte
+	Skip, Len int
+}
+
+// All returns the whole of parts.
+func All(parts [][]byte) Range {
+	r := Range{Parts: parts}
+	for _, p := range parts {
+		r.Len += len(p)
+	}
+	return r
+}
+
+// Cut splits r after n bytes.
+func (r Range) Cut(n int) (head, tail Range) {
+	return Range{r.Parts, r.Skip, n}, Range{r.Parts, r.Skip + n, r.Len - n}
+}
+
+// each calls f on r's pieces, in order, until it returns false.
+func (r Range) each(f func([]byte) bool) {
+	for _, p := range r.Parts {
+		skip := min(r.Skip, len(p))
+		r.Skip -= skip
+		p = p[skip:]
+		p = p[:min(len(p), r.Len)]
+		r.Len -= len(p)
+		if len(p) > 0 && !f(p) {
+			return
+		}
+	}
+}
+
+// Clear zeroes r.
+func (r Range) Clear() { r.each(func(p []byte) bool { clear(p); return true }) }
+
+func (r Range) vectors(vecs *[maxParts]unix.Iovec) (n int) {
+	r.each(func(p []byte) bool {
+		vecs[n] = unix.Iovec{Base: &p[0], Len: uint64(len(p))}
+		n++
+		return n < maxParts
+	})
+	return n
+}
+
+func (r Range) call(trap uintptr, fd int, offset int64) (int, error) {
+	var vecs [maxParts]unix.Iovec
+	count := r.vectors(&vecs)
+	for {
+		n, _, errno := unix.Syscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(&vecs)), uintptr(count), uintptr(offset), 0, 0)
+		if errno == 0 {
+			return int(n), nil
+		}
+		if errno != unix.EINTR {
+			return 0, errno
+		}
+	}
+}
+
+func (r Range) whole(trap uintptr, fd int, offset int64) error {
+	for r.Len > 0 {
+		n, err := r.call(trap, fd, offset)
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			return io.ErrUnexpectedEOF
+		}
+		_, r = r.Cut(n)
+		offset += int64(n)
+	}
+	return nil
+}
+
+// ReadAt fills all of r from fd at offset.
+func (r Range) ReadAt(fd int, offset int64) error { return r.whole(unix.SYS_PREADV, fd, offset) }
+
+// WriteAt writes all of r to fd at offset.
+func (r Range) WriteAt(fd int, offset int64) error { return r.whole(unix.SYS_PWRITEV, fd, offset) }
+
+// Read is one readv into r.
+func (r Range) Read(fd int) (int, error) { return r.call(unix.SYS_READV, fd, 0) }
+
+// Send is one sendmsg of r that neither blocks nor raises SIGPIPE.
+func (r Range) Send(socket int) (int, error) {
+	var vecs [maxParts]unix.Iovec
+	msg := unix.Msghdr{Iov: &vecs[0], Iovlen: uint64(r.vectors(&vecs))}
+	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(socket), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), nil
+}

@@ -1,0 +1,182 @@
+// Package blk is a virtio block device. It trusts its Disk, and not the guest.
+package blk
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
+	"github.com/bulkhead-vm/bulkhead/virtio"
+)
+
+// From linux/virtio_blk.h.
+const (
+	deviceID = 2
+
+	featureSegMax  = 1 << 2
+	featureRO      = 1 << 5
+	featureBlkSize = 1 << 6
+	featureFlush   = 1 << 9
+	featureDiscard = 1 << 13
+
+	typeIn      = 0
+	typeOut     = 1
+	typeFlush   = 4
+	typeDiscard = 11
+
+	statusOK     = 0
+	statusIOErr  = 1
+	statusUnsupp = 2
+
+	sectorSize  = 512
+	headerSize  = 16
+	discardSize = 16
+)
+
+const (
+	queueSize = 128
+	// maxTransfer bounds how long one request holds the loop. Linux sends at
+	// most 1,280 KiB unless told otherwise.
+	maxTransfer       = 32 << 20
+	maxDiscardSectors = 1 << 21
+)
+
+// Disk is what a device stores to. The device passes only whole blocks that
+// lie within the disk. The buffers are guest memory.
+type Disk interface {
+	ReadAt(bufs [][]byte, offset int64) error
+	WriteAt(bufs [][]byte, offset int64) error
+	// Flush makes earlier writes durable.
+	Flush() error
+	// Discard frees a range, whose content is then unspecified.
+	Discard(offset, length int64) error
+}
+
+// Config describes a device.
+type Config struct {
+	Disk Disk
+	// Size is the disk's size in bytes, a multiple of BlockSize.
+	Size int64
+	// BlockSize is 512, the default, or 4096.
+	BlockSize int
+	ReadOnly  bool
+	// BytesPerSecond and OpsPerSecond limit the guest. Zero means no limit.
+	BytesPerSecond, OpsPerSecond int64
+}
+
+type device struct {
+	Config
+	link    *virtio.Link
+	limiter ratelimit.Limiter
+	wake    func()
+}
+
+// New returns a block device.
+func New(c Config) (virtio.Device, error) {
+	if c.BlockSize == 0 {
+		c.BlockSize = sectorSize
+	}
+	if c.BlockSize != sectorSize && c.BlockSize != 4096 {
+		return nil, fmt.Errorf("block size %d is neither 512 nor 4096", c.BlockSize)
+	}
+	if c.Size <= 0 || c.Size%int64(c.BlockSize) != 0 {
+		return nil, fmt.Errorf("disk size %d is not a positive multiple of %d", c.Size, c.BlockSize)
+	}
+	return &device{Config: c, limiter: ratelimit.Limiter{BytesPerSecond: c.BytesPerSecond, OpsPerSecond: c.OpsPerSecond}}, nil
+}
+
+func (d *device) Describe() virtio.Description {
+	features := uint64(featureSegMax | featureBlkSize | featureFlush | featureDiscard)
+	if d.ReadOnly {
+		features = featureSegMax | featureBlkSize | featureRO
+	}
+	config := make([]byte, 48) // struct virtio_blk_config
+	binary.LittleEndian.PutUint64(config[0:], uint64(d.Size/sectorSize))
+	binary.LittleEndian.PutUint32(config[12:], queueSize-2) // seg_max: the header and status take two
+	binary.LittleEndian.PutUint32(config[20:], uint32(d.BlockSize))
+	binary.LittleEndian.PutUint32(config[36:], maxDiscardSectors)
+	binary.LittleEndian.PutUint32(config[40:], 1) // max_discard_seg
+	binary.LittleEndian.PutUint32(config[44:], uint32(d.BlockSize/sectorSize))
+	return virtio.Description{ID: deviceID, Features: features, QueueSizes: []uint16{queueSize}, Config: config}
+}
+
+func (d *device) Attach(link *virtio.Link) {
+	d.link = link
+	d.wake = func() { link.Kick(0) }
+}
+
+func (d *device) Reset() {}
+
+func (d *device) Notify(int) error {
+	q := d.link.Queue(0)
+	for d.limiter.Admit(d.wake) {
+		chain, err := q.Pop()
+		if chain == nil {
+			return err
+		}
+		var header [headerSize]byte
+		room := chain.Writable.Len()
+		if !chain.Readable.Take(header[:]) || room == 0 {
+			return fmt.Errorf("%w: block request without a header or status", virtio.ErrMalformed)
+		}
+		last := chain.Writable[len(chain.Writable)-1]
+		chain.Writable.Truncate(room - 1)
+		d.limiter.Charge(min(chain.Readable.Len()+room-1, maxTransfer))
+
+		status, written := d.serve(binary.LittleEndian.Uint32(header[:]), binary.LittleEndian.Uint64(header[8:]), chain)
+		last[len(last)-1] = status
+		q.Push(chain.Head, written+1)
+	}
+	return nil
+}
+
+func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status byte, written int) {
+	switch kind {
+	case typeIn:
+		n := chain.Writable.Len()
+		offset, ok := d.locate(sector, int64(n))
+		if !ok || n > maxTransfer || d.Disk.ReadAt(chain.Writable, offset) != nil {
+			return statusIOErr, 0
+		}
+		return statusOK, n
+	case typeOut:
+		n := chain.Readable.Len()
+		offset, ok := d.locate(sector, int64(n))
+		return statusOf(ok && n <= maxTransfer && !d.ReadOnly && d.Disk.WriteAt(chain.Readable, offset) == nil), 0
+	case typeFlush:
+		return statusOf(d.ReadOnly || d.Disk.Flush() == nil), 0
+	case typeDiscard:
+		return d.discard(chain.Readable), 0
+	}
+	return statusUnsupp, 0
+}
+
+func (d *device) discard(request virtio.Buffers) byte {
+	var segment [discardSize]byte
+	if request.Len() != discardSize || !request.Take(segment[:]) {
+		return statusIOErr
+	}
+	if flags := binary.LittleEndian.Uint32(segment[12:]); flags != 0 {
+		return statusUnsupp
+	}
+	sectors := int64(binary.LittleEndian.Uint32(segment[8:]))
+	offset, ok := d.locate(binary.LittleEndian.Uint64(segment[:]), sectors*sectorSize)
+	ok = ok && !d.ReadOnly && sectors > 0 && sectors <= maxDiscardSectors
+	return statusOf(ok && d.Disk.Discard(offset, sectors*sectorSize) == nil)
+}
+
+// locate returns the offset of sector, if length bytes there are whole blocks of the disk.
+func (d *device) locate(sector uint64, length int64) (int64, bool) {
+	if sector > uint64(d.Size/sectorSize) {
+		return 0, false
+	}
+	offset, block := int64(sector)*sectorSize, int64(d.BlockSize)
+	return offset, length <= d.Size-offset && offset%block == 0 && length%block == 0
+}
+
+func statusOf(ok bool) byte {
+	if ok {
+		return statusOK
+	}
+	return statusIOErr
+}

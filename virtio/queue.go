@@ -1,0 +1,183 @@
+package virtio
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync/atomic"
+)
+
+// ErrMalformed means that the driver broke the virtio protocol.
+var ErrMalformed = errors.New("malformed virtio request")
+
+// From linux/virtio_ring.h.
+const (
+	descSize      = 16
+	descFNext     = 1
+	descFWrite    = 2
+	descFIndirect = 4
+
+	availFNoInterrupt = 1
+
+	ringIdx     = 2 // offsets in both the available and the used ring
+	ringEntries = 4
+	usedElem    = 8
+)
+
+// maxChainBytes keeps a chain's length within the used ring's 32 bits.
+const maxChainBytes = 1<<32 - 1
+
+// Chain is one request: what the device may read, then what it may write.
+type Chain struct {
+	Head     uint16
+	Readable Buffers
+	Writable Buffers
+}
+
+// Queue is the device's side of a split virtqueue.
+type Queue struct {
+	mem               *Memory
+	size, maxChain    uint16
+	desc, avail, used []byte
+	eventIdx          bool
+	indirect          bool
+
+	nextAvail uint16
+	nextUsed  uint16
+	published uint16 // nextUsed as the driver last saw it
+
+	// A driver that refills the ring as fast as it drains must not hold the
+	// loop for ever, so each turn may take only budget chains.
+	budget  int
+	cutOff  bool
+	chain   Chain
+	parts   [][]byte
+	barrier atomic.Uint32
+}
+
+func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queue, error) {
+	if s.Size == 0 || s.Size > uint32(maxSize) || s.Size&(s.Size-1) != 0 {
+		return nil, fmt.Errorf("%w: queue size %d", ErrMalformed, s.Size)
+	}
+	if s.Desc%16 != 0 || s.Avail%2 != 0 || s.Used%4 != 0 {
+		return nil, fmt.Errorf("%w: misaligned ring", ErrMalformed)
+	}
+	desc, descErr := mem.Slice(s.Desc, descSize*s.Size)
+	avail, availErr := mem.Slice(s.Avail, ringEntries+2*s.Size+2)
+	used, usedErr := mem.Slice(s.Used, ringEntries+usedElem*s.Size+2)
+	if err := errors.Join(descErr, availErr, usedErr); err != nil {
+		return nil, err
+	}
+	return &Queue{
+		mem: mem, size: uint16(s.Size), maxChain: maxSize, desc: desc, avail: avail, used: used,
+		eventIdx: features&featureEventIdx != 0, indirect: features&featureIndirectDesc != 0,
+		nextAvail: s.NextAvail, nextUsed: s.NextUsed, published: s.NextUsed,
+		budget: int(maxSize),
+	}, nil
+}
+
+// fence keeps a later load from passing an earlier store, the one reordering
+// that x86 allows. Without it each side could miss the other's last update and
+// both would sleep.
+func (q *Queue) fence() { q.barrier.Add(1) }
+
+// Pop takes the next chain, which is valid until the next Pop. It returns nil
+// when there is none for now; the device's Notify is called when there is.
+func (q *Queue) Pop() (*Chain, error) {
+	if q.budget == 0 {
+		q.cutOff = true
+		return nil, nil
+	}
+	waiting := load16(q.avail[ringIdx:]) - q.nextAvail
+	if waiting == 0 && q.eventIdx {
+		store16(q.used[ringEntries+usedElem*int(q.size):], q.nextAvail)
+		q.fence()
+		waiting = load16(q.avail[ringIdx:]) - q.nextAvail
+	}
+	if waiting == 0 {
+		return nil, nil
+	}
+	if waiting > q.size {
+		return nil, fmt.Errorf("%w: %d chains in a queue of %d", ErrMalformed, waiting, q.size)
+	}
+	if err := q.walk(load16(q.avail[ringEntries+2*int(q.nextAvail%q.size):])); err != nil {
+		return nil, err
+	}
+	q.nextAvail++
+	q.budget--
+	return &q.chain, nil
+}
+
+// Unpop puts back the last n chains taken, none of which may have been pushed.
+func (q *Queue) Unpop(n int) { q.nextAvail -= uint16(n) }
+
+func (q *Queue) walk(head uint16) error {
+	table, index, inIndirect := q.desc, int(head), false
+	q.parts = q.parts[:0]
+	readable, total, writing := 0, uint64(0), false
+	for links := 0; ; {
+		if index >= len(table)/descSize {
+			return fmt.Errorf("%w: descriptor %d is past its table", ErrMalformed, index)
+		}
+		d := [descSize]byte(table[index*descSize:])
+		length, flags := binary.LittleEndian.Uint32(d[8:]), binary.LittleEndian.Uint16(d[12:])
+		data, err := q.mem.Slice(Addr(binary.LittleEndian.Uint64(d[:])), length)
+		if err != nil {
+			return err
+		}
+		if flags&descFIndirect != 0 {
+			if !q.indirect || inIndirect || flags&descFNext != 0 || length%descSize != 0 {
+				return fmt.Errorf("%w: bad indirect descriptor", ErrMalformed)
+			}
+			table, index, inIndirect = data, 0, true
+			continue
+		}
+		links++
+		total += uint64(length)
+		if links > int(q.maxChain) || total > maxChainBytes {
+			return fmt.Errorf("%w: chain loops or is too long", ErrMalformed)
+		}
+		if writing && flags&descFWrite == 0 {
+			return fmt.Errorf("%w: readable buffer after a writable one", ErrMalformed)
+		}
+		writing = flags&descFWrite != 0
+		if length > 0 {
+			q.parts = append(q.parts, data)
+		}
+		if !writing {
+			readable = len(q.parts)
+		}
+		if flags&descFNext == 0 {
+			q.chain = Chain{Head: head, Readable: q.parts[:readable], Writable: q.parts[readable:]}
+			return nil
+		}
+		index = int(binary.LittleEndian.Uint16(d[14:]))
+	}
+}
+
+// Push returns a chain to the driver, with the count of bytes written to it.
+// The driver sees all of a turn's chains together, when the turn ends.
+func (q *Queue) Push(head uint16, written int) {
+	elem := q.used[ringEntries+usedElem*int(q.nextUsed%q.size):]
+	binary.LittleEndian.PutUint32(elem, uint32(head))
+	binary.LittleEndian.PutUint32(elem[4:], uint32(written))
+	q.nextUsed++
+}
+
+// endTurn publishes what was pushed. It reports whether the driver wants an
+// interrupt for that, and whether the turn ended with work left.
+func (q *Queue) endTurn() (interrupt, more bool) {
+	more, q.cutOff, q.budget = q.cutOff, false, int(q.maxChain)
+	old := q.published
+	if old == q.nextUsed {
+		return false, more
+	}
+	q.published = q.nextUsed
+	store16(q.used[ringIdx:], q.nextUsed)
+	q.fence()
+	if !q.eventIdx {
+		return load16(q.avail)&availFNoInterrupt == 0, more
+	}
+	event := load16(q.avail[ringEntries+2*int(q.size):])
+	return q.nextUsed-event-1 < q.nextUsed-old, more
+}
