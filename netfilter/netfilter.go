@@ -1,0 +1,143 @@
+// Package netfilter gives a virtual machine a network that leads nowhere but
+// to its owner. [New] makes a network namespace whose only device, besides
+// loopback, is a tap. nftables there refuses everything, except that it hands
+// the TCP and UDP destinations given to [Namespace.Apply] to two sockets, which
+// the owner serves as a proxy. No packet is ever forwarded, and the host's own
+// firewall and routes are never touched.
+//
+// The guest is not trusted, and neither is whoever holds the tap. Packets that
+// are not IPv4, or not from [GuestMAC] and [GuestAddr], are dropped.
+//
+// The namespace has no name and no process. It is held only by descriptors,
+// the tap's included, and vanishes when the last of them closes.
+//
+// It needs CAP_SYS_ADMIN, CAP_NET_ADMIN and CAP_NET_RAW, a writable /proc/sys,
+// and a kernel with tun, nf_tables, nft_tproxy and nft_reject_inet. It does not
+// use connection tracking.
+package netfilter
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+
+	"github.com/bulkhead-vm/bulkhead/internal/undo"
+)
+
+// The link is the same in every namespace, so a guest keeps its configuration
+// when it is restored into another. The guest takes GuestAddr/PrefixBits, with
+// GatewayAddr as its default route. The addresses are from the range that
+// RFC 2544 sets aside for tests, so they hide no real host.
+const (
+	GuestAddr   = "198.19.0.2"
+	GatewayAddr = "198.19.0.1"
+	PrefixBits  = 30
+	GuestMAC    = "02:62:68:00:00:02"
+	GatewayMAC  = "02:62:68:00:00:01"
+	MTU         = 1500
+)
+
+// Namespace is one guest's network. Its methods are safe for concurrent use.
+type Namespace struct {
+	tap *os.File
+	tcp net.Listener
+	udp *PacketConn
+
+	mu      sync.Mutex
+	table   *table // nil once closed
+	release undo.Stack
+}
+
+// New makes a namespace that refuses everything. This is the slow step, and it
+// can be taken ahead of need.
+func New() (_ *Namespace, err error) {
+	n := &Namespace{}
+	defer n.release.OnError(&err)
+	var s sockets
+	defer s.close()
+	err = inNewNamespace(func() (err error) {
+		var index int
+		if n.tap, index, err = makeLink(); err != nil {
+			return err
+		}
+		n.release.Close(n.tap)
+		if err := s.open(); err != nil {
+			return err
+		}
+		if n.table, err = newTable(index); err != nil {
+			return err
+		}
+		n.release.Push(n.table.conn.CloseLasting)
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("netfilter: %w", err)
+	}
+	// Package net probes the stack once per process, so it is kept out of the namespace.
+	if n.tcp, err = net.FileListener(s.tcp); err != nil {
+		return nil, fmt.Errorf("netfilter: adopt the TCP listener: %w", err)
+	}
+	n.release.Push(func() error { _ = n.tcp.Close(); return nil })
+	if n.udp, err = s.packetConn(); err != nil {
+		return nil, fmt.Errorf("netfilter: adopt the UDP sockets: %w", err)
+	}
+	n.release.Push(func() error { _ = n.udp.Close(); return nil })
+	return n, nil
+}
+
+// Tap returns the guest's end of the link, for the VMM. Each read or write is
+// one Ethernet frame behind a 12-byte virtio_net_hdr_v1. It is in blocking mode,
+// with no offloads set: those depend on what the guest's driver accepts. The
+// caller may close it once the VMM has its own copy.
+func (n *Namespace) Tap() *os.File { return n.tap }
+
+// TCP returns the listener that takes every allowed TCP connection. A
+// connection's LocalAddr is the destination that the guest dialled. Once the
+// listener is closed, new connections are refused.
+func (n *Namespace) TCP() net.Listener { return n.tcp }
+
+// UDP returns the socket that takes every allowed datagram.
+func (n *Namespace) UDP() *PacketConn { return n.udp }
+
+// Apply replaces what is allowed. The first layer that holds a packet's
+// destination decides, and a packet that none holds is refused: with a reset for
+// TCP and an ICMP error for the rest, so that the sender fails at once.
+//
+// The change is one transaction. If Apply returns nil it is in force, for
+// connections already open too; otherwise the previous layers still are.
+func (n *Namespace) Apply(layers ...Layer) error {
+	return n.withTable("apply rules", func(t *table) error { return t.apply(layers) })
+}
+
+// Drops returns what was refused or dropped since the previous call.
+func (n *Namespace) Drops() (d Drops, err error) {
+	err = n.withTable("read counters", func(t *table) error { return t.takeDrops(&d) })
+	return d, err
+}
+
+func (n *Namespace) withTable(what string, f func(*table) error) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	err := net.ErrClosed
+	if n.table != nil {
+		err = f(n.table)
+	}
+	if err != nil {
+		return fmt.Errorf("netfilter: %s: %w", what, err)
+	}
+	return nil
+}
+
+// Close closes the tap and the sockets, but not connections already accepted.
+// It can wait some milliseconds for the kernel, and may be called twice.
+func (n *Namespace) Close() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.table = nil
+	if err := n.release.Run(); err != nil && !errors.Is(err, os.ErrClosed) {
+		return fmt.Errorf("netfilter: close: %w", err)
+	}
+	return nil
+}
