@@ -7,8 +7,8 @@ import (
 	"io"
 )
 
-// Limits bounds what one image may cost. A zero field takes its default. Each
-// counts over all layers, with the files that later layers replace.
+// Limits bounds what one image may cost. Each counts over all layers, with the
+// files that later layers replace. A field that is not positive takes its default.
 type Limits struct {
 	// Size bounds the bytes read, and the bytes unpacked. Default 128 GiB.
 	Size int64
@@ -37,12 +37,12 @@ const (
 
 func (l Limits) withDefaults() Limits {
 	return Limits{
-		Size:       cmp.Or(l.Size, 128<<30),
-		Ratio:      cmp.Or(l.Ratio, 100),
-		RatioGrace: cmp.Or(l.RatioGrace, 1<<30),
-		Entries:    cmp.Or(l.Entries, 2_000_000),
-		Path:       cmp.Or(l.Path, 4096),
-		Metadata:   cmp.Or(l.Metadata, 256<<20),
+		Size:       cmp.Or(max(l.Size, 0), 128<<30),
+		Ratio:      cmp.Or(max(l.Ratio, 0), 100),
+		RatioGrace: cmp.Or(max(l.RatioGrace, 0), 1<<30),
+		Entries:    cmp.Or(max(l.Entries, 0), 2_000_000),
+		Path:       cmp.Or(max(l.Path, 0), 4096),
+		Metadata:   cmp.Or(max(l.Metadata, 0), 256<<20),
 	}
 }
 

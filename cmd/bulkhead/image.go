@@ -1,0 +1,184 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+func newImageCommand() *cobra.Command {
+	image := &cobra.Command{
+		Use:   "image",
+		Short: "Pull, import, list and remove images",
+		// Without these, cobra answers a mistyped subcommand with help and status 0.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	ls := &cobra.Command{
+		Use:   "ls",
+		Short: "List the stored images",
+		Args:  cobra.NoArgs,
+		RunE:  imageAction(listImages),
+	}
+	ls.Flags().Bool("json", false, "print JSON")
+	image.AddCommand(&cobra.Command{
+		Use:     "pull REF",
+		Short:   "Fetch an image from its registry, and print its digest",
+		Example: "  bulkhead image pull registry.example.com/team/app:1.2",
+		Args:    cobra.ExactArgs(1),
+		RunE:    imageAction(pullImage),
+	}, &cobra.Command{
+		Use:   "import FILE_OR_DIR NAME",
+		Short: "Store an OCI layout, a docker save archive or a plain root, and print its digest",
+		Example: "  bulkhead image import ./rootfs base:1\n" +
+			"  docker save app:1 | bulkhead image import - app:1",
+		Args: cobra.ExactArgs(2),
+		RunE: imageAction(importImage),
+	}, ls, &cobra.Command{
+		Use:   "rm NAME...",
+		Short: "Remove images that no sandbox runs",
+		Args:  cobra.MinimumNArgs(1),
+		RunE:  imageAction(removeImages),
+	})
+	return image
+}
+
+func imageAction(action func(*cobra.Command, *bulkhead.Engine, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		engine, err := openEngine(cmd)
+		if err != nil {
+			return err
+		}
+		return errors.Join(action(cmd, engine, args), engine.Close())
+	}
+}
+
+func pullImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error {
+	report, done := imageProgress(cmd.ErrOrStderr())
+	info, err := engine.PullImage(cmd.Context(), args[0], report)
+	done()
+	if err == nil {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), info.Digest)
+	}
+	return err
+}
+
+func importImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error {
+	path := args[0]
+	if path == "-" {
+		path = "/dev/stdin"
+	}
+	report, done := imageProgress(cmd.ErrOrStderr())
+	info, err := engine.ImportImage(cmd.Context(), path, args[1], report)
+	done()
+	if err == nil {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), info.Digest)
+	}
+	return err
+}
+
+func listImages(cmd *cobra.Command, engine *bulkhead.Engine, _ []string) error {
+	infos, err := engine.Images()
+	if asJSON, _ := cmd.Flags().GetBool("json"); asJSON {
+		out := json.NewEncoder(cmd.OutOrStdout())
+		out.SetIndent("", "  ")
+		return errors.Join(err, out.Encode(infos))
+	}
+	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 3, ' ', 0)
+	fmt.Fprintln(table, "NAME\tDIGEST\tSIZE\tADDED")
+	for _, i := range infos {
+		fmt.Fprintf(table, "%s\t%.19s\t%s\t%s\n", i.Name, i.Digest, imageSize(i.Size), i.Added.Local().Format(time.DateTime))
+	}
+	return errors.Join(err, table.Flush())
+}
+
+func removeImages(_ *cobra.Command, engine *bulkhead.Engine, names []string) (err error) {
+	for _, name := range names {
+		err = errors.Join(err, engine.RemoveImage(name))
+	}
+	return err
+}
+
+// imageProgress shows a pull or an import on w: a bar on a terminal, and otherwise
+// a line for each layer. It writes nothing until report is called. done erases
+// the bar, and may be called twice.
+func imageProgress(w io.Writer) (report func(bulkhead.ImageProgress), done func()) {
+	view := &progressView{w: w}
+	if f, ok := w.(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+		view.columns = func() int {
+			if columns, _, err := term.GetSize(int(f.Fd())); err == nil && columns > 0 {
+				return columns
+			}
+			return 80
+		}
+	}
+	return view.report, view.done
+}
+
+const (
+	progressInterval = 100 * time.Millisecond
+	progressBarWidth = 30
+	eraseLine        = "\r\x1b[K"
+)
+
+type progressView struct {
+	w       io.Writer
+	columns func() int // nil unless w is a terminal
+	stage   string
+	drawn   time.Time // zero while no bar shows
+}
+
+func (v *progressView) report(p bulkhead.ImageProgress) {
+	stage := "reading"
+	if p.Waiting {
+		stage = "waiting for another pull of the same layers"
+	} else if p.Layers > 0 {
+		stage = fmt.Sprintf("layer %d of %d", p.Layer, p.Layers)
+	}
+	changed := stage != v.stage
+	v.stage = stage
+	switch {
+	case v.columns == nil && changed:
+		fmt.Fprintf(v.w, "bulkhead: image: %s\n", stage)
+	case v.columns != nil && (changed || time.Since(v.drawn) >= progressInterval):
+		// A line that wraps could not be erased.
+		fmt.Fprintf(v.w, "%s%.*s", eraseLine, v.columns()-1, stage+progressBar(p))
+		v.drawn = time.Now()
+	}
+}
+
+func (v *progressView) done() {
+	if !v.drawn.IsZero() {
+		fmt.Fprint(v.w, eraseLine)
+		v.drawn = time.Time{}
+	}
+}
+
+func progressBar(p bulkhead.ImageProgress) string {
+	switch {
+	case p.Waiting:
+		return ""
+	case p.Total <= 0:
+		return "  " + imageSize(p.Done)
+	}
+	filled := int(min(float64(p.Done)/float64(p.Total), 1) * progressBarWidth)
+	return fmt.Sprintf("  [%-*s]  %s of %s", progressBarWidth, strings.Repeat("=", filled), imageSize(p.Done), imageSize(p.Total))
+}
+
+func imageSize(n int64) string {
+	size, units := float64(n)/1024, "KMGT"
+	for size >= 1024 && len(units) > 1 {
+		size, units = size/1024, units[1:]
+	}
+	return fmt.Sprintf("%.1f %ciB", size, units[0])
+}
