@@ -1,5 +1,10 @@
 package virtio
 
+import (
+	"fmt"
+	"os"
+)
+
 // Device is a virtio device, apart from its transport. Its methods are called
 // under its loop's lock.
 type Device interface {
@@ -7,8 +12,9 @@ type Device interface {
 	Describe() Description
 	// Attach is called once, before anything but Describe.
 	Attach(link *Link)
-	// Notify says that a queue may hold new chains. An error fails the device
-	// until its driver resets it.
+	// Notify says that a running queue may hold new chains. It is also called
+	// for each queue when a driver starts the device, and after a restore. An
+	// error fails the device until its driver resets it.
 	Notify(queue int) error
 	// Reset drops all that belongs to the current driver.
 	Reset()
@@ -38,13 +44,7 @@ func (l *Link) Queue(index int) *Queue { return l.t.queues[index] }
 func (l *Link) Features() uint64 { return l.t.state.DriverFeatures }
 
 // Kick has Notify called for a queue soon, as if the driver had asked.
-func (l *Link) Kick(queue int) {
-	l.t.kickMu.Lock()
-	defer l.t.kickMu.Unlock()
-	if !l.t.closed {
-		signal(l.t.notifyFDs[queue])
-	}
-}
+func (l *Link) Kick(queue int) { l.t.kick(queue) }
 
 // Do runs f under the loop's lock. The loop may be paused, so f must leave the
 // queues alone and Kick instead.
@@ -55,7 +55,13 @@ func (l *Link) Do(f func()) {
 }
 
 // Watch calls handle, as Notify is called, on each edge of the epoll events on
-// fd. Call forget before closing fd.
+// fd. Call forget before closing fd. A failed or closed device is refused.
 func (l *Link) Watch(fd int, events uint32, handle func(events uint32) error) (forget func(), err error) {
+	if l.t.closed {
+		return nil, fmt.Errorf("virtio device: %w", os.ErrClosed)
+	}
+	if l.t.failure != nil {
+		return nil, fmt.Errorf("virtio device has failed: %w", l.t.failure)
+	}
 	return l.t.loop.watch(fd, events, func(got uint32) { l.t.endTurn(handle(got)) })
 }

@@ -8,6 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const maxEvents = 32
+
 // Loop runs devices. All that a device does happens under its loop's lock, so
 // devices need none of their own. Give slow devices a loop apart.
 type Loop struct {
@@ -19,9 +21,11 @@ type Loop struct {
 	lastID   int32
 	paused   bool
 	stopped  bool
+	closed   bool
 }
 
-// NewLoop returns a loop with no devices.
+// NewLoop returns a loop with no devices. It is the only caller of
+// epoll_create1, so a VMM can make its loops before it enters its filter.
 func NewLoop() (*Loop, error) {
 	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
@@ -40,19 +44,21 @@ func NewLoop() (*Loop, error) {
 
 // Run serves the devices until Stop.
 func (l *Loop) Run() error {
-	var events [32]unix.EpollEvent
+	var room [maxEvents]unix.EpollEvent
 	for {
-		n, err := unix.EpollWait(l.epoll, events[:], -1)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return fmt.Errorf("wait for device events: %w", err)
-		}
-		if !l.dispatch(events[:n]) {
-			return nil
+		events, err := epollWait(l.epoll, room[:], -1)
+		if err != nil || !l.dispatch(events) {
+			return err
 		}
 	}
+}
+
+// Step is one round of Run that does not wait for events. It reports whether
+// there were any. It lets a test drive devices from its own goroutine.
+func (l *Loop) Step() (busy bool, err error) {
+	var room [maxEvents]unix.EpollEvent
+	events, err := epollWait(l.epoll, room[:], 0)
+	return len(events) > 0 && l.dispatch(events), err
 }
 
 func (l *Loop) dispatch(events []unix.EpollEvent) (goOn bool) {
@@ -86,13 +92,23 @@ func (l *Loop) SetPaused(paused bool) {
 func (l *Loop) Stop() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.stopped = true
-	l.resumed.Broadcast()
-	signal(l.wake)
+	if !l.stopped {
+		l.stopped = true
+		l.resumed.Broadcast()
+		signal(l.wake)
+	}
 }
 
 // Close releases the loop, once Run has returned and its devices are closed.
-func (l *Loop) Close() error { return errors.Join(unix.Close(l.wake), unix.Close(l.epoll)) }
+func (l *Loop) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		return nil
+	}
+	l.stopped, l.closed = true, true
+	return errors.Join(unix.Close(l.wake), unix.Close(l.epoll))
+}
 
 // watch calls handle on each edge of events on fd. The caller holds l.mu.
 func (l *Loop) watch(fd int, events uint32, handle func(uint32)) (forget func(), err error) {

@@ -60,7 +60,7 @@ type MMIO struct {
 	interrupts atomic.Uint32
 
 	kickMu sync.Mutex
-	closed bool
+	closed bool // set under both kickMu and loop.mu
 
 	// Under loop.mu.
 	state   State
@@ -129,6 +129,14 @@ func (t *MMIO) Close() error {
 	defer t.kickMu.Unlock()
 	t.closed = true
 	return t.cleanup.Run()
+}
+
+func (t *MMIO) kick(queue int) {
+	t.kickMu.Lock()
+	defer t.kickMu.Unlock()
+	if !t.closed {
+		signal(t.notifyFDs[queue])
+	}
 }
 
 func (t *MMIO) notify(queue int) {
@@ -223,6 +231,9 @@ func (t *MMIO) Save() State {
 func (t *MMIO) Restore(s State) error {
 	t.loop.mu.Lock()
 	defer t.loop.mu.Unlock()
+	if t.closed || t.state.Status != 0 {
+		return errors.New("only a new virtio transport can be restored")
+	}
 	if len(s.Queues) != len(t.queues) {
 		return fmt.Errorf("%w: state of %d queues for a device with %d", ErrMalformed, len(s.Queues), len(t.queues))
 	}

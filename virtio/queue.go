@@ -62,6 +62,9 @@ func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queu
 	if s.Desc%16 != 0 || s.Avail%2 != 0 || s.Used%4 != 0 {
 		return nil, fmt.Errorf("%w: misaligned ring", ErrMalformed)
 	}
+	if uint32(s.NextAvail-s.NextUsed) > s.Size {
+		return nil, fmt.Errorf("%w: more chains in use than the queue holds", ErrMalformed)
+	}
 	desc, descErr := mem.Slice(s.Desc, descSize*s.Size)
 	avail, availErr := mem.Slice(s.Avail, ringEntries+2*s.Size+2)
 	used, usedErr := mem.Slice(s.Used, ringEntries+usedElem*s.Size+2)
@@ -80,6 +83,9 @@ func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queu
 // that x86 allows. Without it each side could miss the other's last update and
 // both would sleep.
 func (q *Queue) fence() { q.barrier.Add(1) }
+
+// Size returns the most chains that the driver can have waiting.
+func (q *Queue) Size() int { return int(q.size) }
 
 // Pop takes the next chain, which is valid until the next Pop. It returns nil
 // when there is none for now; the device's Notify is called when there is.

@@ -28,6 +28,8 @@ const (
 	regQueueDesc        = 0x80
 	regQueueAvail       = 0x90
 	regQueueUsed        = 0xa0
+	regSHMLen           = 0xb0
+	regSHMBase          = 0xb8
 	regConfig           = 0x100
 
 	mmioMagic   = 0x74726976 // "virt"
@@ -75,6 +77,8 @@ func (t *MMIO) readRegister(offset uint64) uint32 {
 		}
 	case regStatus:
 		return t.state.Status
+	case regSHMLen, regSHMLen + 4, regSHMBase, regSHMBase + 4:
+		return 0xffffffff // no such shared memory region
 	}
 	return 0
 }
@@ -93,17 +97,24 @@ func (t *MMIO) Write(offset uint64, data []byte) {
 		return
 	}
 	value := binary.LittleEndian.Uint32(data)
-	if offset == regInterruptAck {
-		t.interrupts.And(^value)
-		return
-	}
-	t.loop.mu.Lock()
-	defer t.loop.mu.Unlock()
 	switch offset {
+	case regInterruptAck:
+		t.interrupts.And(^value)
 	case MMIONotify:
 		if value < uint32(len(t.notifyFDs)) {
-			signal(t.notifyFDs[value])
+			t.kick(int(value))
 		}
+	default:
+		t.loop.mu.Lock()
+		defer t.loop.mu.Unlock()
+		if !t.closed {
+			t.writeRegister(offset, value)
+		}
+	}
+}
+
+func (t *MMIO) writeRegister(offset uint64, value uint32) {
+	switch offset {
 	case regDeviceFeatureSel:
 		t.state.DeviceFeatureSel = value
 	case regDriverFeatureSel:
@@ -117,8 +128,13 @@ func (t *MMIO) Write(offset uint64, data []byte) {
 	case regStatus:
 		t.writeStatus(value)
 	default:
-		if q := t.selected(); q != nil && t.state.Status&statusDriverOK == 0 {
+		switch q := t.selected(); {
+		case q == nil:
+		case t.state.Status&statusDriverOK == 0:
 			writeQueueRegister(q, offset, value)
+		case offset == regQueueReady && value == 0:
+			// The driver may free the rings now. Only a reset starts them again.
+			q.Ready, t.queues[t.state.QueueSel] = false, nil
 		}
 	}
 }
