@@ -3,6 +3,7 @@ package blk
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 
 	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
@@ -13,6 +14,7 @@ import (
 const (
 	deviceID = 2
 
+	featureSizeMax = 1 << 1
 	featureSegMax  = 1 << 2
 	featureRO      = 1 << 5
 	featureBlkSize = 1 << 6
@@ -35,10 +37,14 @@ const (
 
 const (
 	queueSize = 128
-	// maxTransfer bounds how long one request holds the loop. Linux sends at
-	// most 1,280 KiB unless told otherwise.
+	// maxTransfer bounds how long one request holds the loop. A driver that
+	// keeps to maxSegment stays below it.
 	maxTransfer       = 32 << 20
+	maxSegment        = maxTransfer / queueSize
 	maxDiscardSectors = 1 << 21
+	// turnBytes ends a turn, so that the guest hears of finished requests and
+	// a pause does not wait for a whole queue of large ones.
+	turnBytes = 2 << 20
 )
 
 // Disk is what a device stores to. The device passes only whole blocks that
@@ -82,16 +88,25 @@ func New(c Config) (virtio.Device, error) {
 	if c.Size <= 0 || c.Size%int64(c.BlockSize) != 0 {
 		return nil, fmt.Errorf("disk size %d is not a positive multiple of %d", c.Size, c.BlockSize)
 	}
+	if c.Disk == nil {
+		return nil, errors.New("a block device needs a disk")
+	}
+	if c.BytesPerSecond < 0 || c.OpsPerSecond < 0 {
+		return nil, errors.New("a disk's rate limit cannot be negative")
+	}
 	return &device{Config: c, limiter: ratelimit.Limiter{BytesPerSecond: c.BytesPerSecond, OpsPerSecond: c.OpsPerSecond}}, nil
 }
 
 func (d *device) Describe() virtio.Description {
-	features := uint64(featureSegMax | featureBlkSize | featureFlush | featureDiscard)
+	features := uint64(featureSizeMax | featureSegMax | featureBlkSize)
 	if d.ReadOnly {
-		features = featureSegMax | featureBlkSize | featureRO
+		features |= featureRO
+	} else {
+		features |= featureFlush | featureDiscard
 	}
 	config := make([]byte, 48) // struct virtio_blk_config
 	binary.LittleEndian.PutUint64(config[0:], uint64(d.Size/sectorSize))
+	binary.LittleEndian.PutUint32(config[8:], maxSegment)
 	binary.LittleEndian.PutUint32(config[12:], queueSize-2) // seg_max: the header and status take two
 	binary.LittleEndian.PutUint32(config[20:], uint32(d.BlockSize))
 	binary.LittleEndian.PutUint32(config[36:], maxDiscardSectors)
@@ -109,7 +124,11 @@ func (d *device) Reset() {}
 
 func (d *device) Notify(int) error {
 	q := d.link.Queue(0)
-	for d.limiter.Admit(d.wake) {
+	for moved := 0; d.limiter.Admit(d.wake); {
+		if moved >= turnBytes {
+			d.wake()
+			break
+		}
 		chain, err := q.Pop()
 		if chain == nil {
 			return err
@@ -121,14 +140,23 @@ func (d *device) Notify(int) error {
 		}
 		last := chain.Writable[len(chain.Writable)-1]
 		chain.Writable.Truncate(room - 1)
-		d.limiter.Charge(min(chain.Readable.Len()+room-1, maxTransfer))
+		size := min(chain.Readable.Len()+room-1, maxTransfer)
+		d.limiter.Charge(size)
+		moved += size
+		kind := binary.LittleEndian.Uint32(header[:])
+		if kind == typeFlush || kind == typeDiscard || kind == typeOut && d.writesThrough() {
+			moved = turnBytes // these can be slow whatever their size
+		}
 
-		status, written := d.serve(binary.LittleEndian.Uint32(header[:]), binary.LittleEndian.Uint64(header[8:]), chain)
+		status, written := d.serve(kind, binary.LittleEndian.Uint64(header[8:]), chain)
 		last[len(last)-1] = status
 		q.Push(chain.Head, written+1)
 	}
 	return nil
 }
+
+// writesThrough reports whether the driver, having no flush, takes each write to be durable.
+func (d *device) writesThrough() bool { return d.link.Features()&featureFlush == 0 }
 
 func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status byte, written int) {
 	switch kind {
@@ -142,7 +170,10 @@ func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status 
 	case typeOut:
 		n := chain.Readable.Len()
 		offset, ok := d.locate(sector, int64(n))
-		return statusOf(ok && n <= maxTransfer && !d.ReadOnly && d.Disk.WriteAt(chain.Readable, offset) == nil), 0
+		if !ok || n > maxTransfer || d.ReadOnly || d.Disk.WriteAt(chain.Readable, offset) != nil {
+			return statusIOErr, 0
+		}
+		return statusOf(!d.writesThrough() || d.Disk.Flush() == nil), 0
 	case typeFlush:
 		return statusOf(d.ReadOnly || d.Disk.Flush() == nil), 0
 	case typeDiscard:
