@@ -13,17 +13,14 @@ type Limiter struct {
 	// BytesPerSecond and OpsPerSecond are the limits. Zero means none.
 	BytesPerSecond, OpsPerSecond int64
 
-	paidUntil time.Time
-	timer     *time.Timer
+	bytes, ops debt
+	timer      *time.Timer
 }
 
 // Admit reports whether a request may go now. If not, wake is called, on
 // another goroutine, when one may. wake must be the same on every call.
 func (l *Limiter) Admit(wake func()) bool {
-	if l.paidUntil.IsZero() {
-		return true
-	}
-	wait := time.Until(l.paidUntil)
+	wait := max(l.bytes.left(), l.ops.left())
 	if wait <= 0 {
 		return true
 	}
@@ -37,19 +34,26 @@ func (l *Limiter) Admit(wake func()) bool {
 
 // Charge records one operation of n bytes.
 func (l *Limiter) Charge(n int) {
-	cost := max(timeFor(n, l.BytesPerSecond), timeFor(1, l.OpsPerSecond))
-	if cost == 0 {
-		return
-	}
-	if earliest := time.Now().Add(-burst); l.paidUntil.Before(earliest) {
-		l.paidUntil = earliest
-	}
-	l.paidUntil = l.paidUntil.Add(cost)
+	l.bytes.add(n, l.BytesPerSecond)
+	l.ops.add(1, l.OpsPerSecond)
 }
 
-func timeFor(amount int, perSecond int64) time.Duration {
-	if perSecond <= 0 {
-		return 0
+// debt is one limit's account, kept as the time at which it is paid off.
+type debt struct{ paid time.Time }
+
+func (d *debt) left() time.Duration {
+	if d.paid.IsZero() {
+		return 0 // without reading the clock
 	}
-	return time.Duration(float64(amount) / float64(perSecond) * float64(time.Second))
+	return time.Until(d.paid)
+}
+
+func (d *debt) add(amount int, perSecond int64) {
+	if perSecond <= 0 {
+		return
+	}
+	if earliest := time.Now().Add(-burst); d.paid.Before(earliest) {
+		d.paid = earliest
+	}
+	d.paid = d.paid.Add(time.Duration(float64(amount) / float64(perSecond) * float64(time.Second)))
 }
