@@ -32,9 +32,10 @@ type stream struct {
 	hostShutTold uint32 // those of hostShut that it has been told
 
 	// Towards the guest.
-	readable                  bool
-	sent                      uint32
-	guestWindow, guestRetired uint32
+	readable     bool
+	readShutDown bool
+	credit       credit
+	poll         poll
 
 	// Towards the host.
 	backlog       []byte
@@ -42,12 +43,6 @@ type stream struct {
 	retiredTold   uint32
 	creditAsked   bool
 	writeShutDown bool
-}
-
-func (s *stream) noteCredit(h header) { s.guestWindow, s.guestRetired = h.bufAlloc, h.fwdCnt }
-
-func (s *stream) credit() int {
-	return int(s.guestWindow - min(s.sent-s.guestRetired, s.guestWindow))
 }
 
 // over reports whether neither side can have anything more for the other.
@@ -58,9 +53,10 @@ func (s *stream) over() bool {
 // receive takes a packet from the guest. It returns false if the guest is due a reset.
 func (s *stream) receive(h header, data virtio.Buffers) bool {
 	if s.guestShut == shutdownBoth {
-		return true // only the backlog keeps s alive
+		return h.op == opRST // only the backlog keeps s alive
 	}
-	s.noteCredit(h)
+	s.credit.note(h)
+	defer s.stopHostWriter()
 	switch {
 	case h.op == opRST:
 		s.guestShut = shutdownBoth
@@ -73,9 +69,6 @@ func (s *stream) receive(h header, data virtio.Buffers) bool {
 		s.forward(data)
 	case h.op == opShutdown:
 		s.guestShut |= h.flags & shutdownBoth
-		if s.guestShut == shutdownRcv {
-			_ = unix.Shutdown(s.socket, unix.SHUT_RD) // fails only if the host's end is gone
-		}
 		s.drain()
 	case h.op == opCreditRequest:
 		s.creditAsked = true
@@ -83,6 +76,22 @@ func (s *stream) receive(h header, data virtio.Buffers) bool {
 		s.guestShut = shutdownBoth
 	}
 	return s.guestShut != shutdownBoth
+}
+
+// stopHostWriter fails the host's writes once the guest will read no more.
+func (s *stream) stopHostWriter() {
+	if s.guestShut&shutdownRcv == 0 || s.readShutDown || s.over() {
+		return
+	}
+	s.readShutDown = true
+	if unix.Shutdown(s.socket, unix.SHUT_RD) != nil {
+		return
+	}
+	// A writer that polls for room wakes only when what it has sent is read.
+	var unwanted [4096]byte
+	for n := 1; n > 0; {
+		n, _ = unix.Read(s.socket, unwanted[:])
+	}
 }
 
 // forward sends data straight from guest memory, and keeps what does not fit.
@@ -136,6 +145,7 @@ func (s *stream) onSocketEvent(events uint32) {
 
 // nextOp returns the kind of packet that the guest is due, or 0.
 func (s *stream) nextOp() uint16 {
+	sending := s.readable && s.hostShut&shutdownSend == 0 && s.guestShut&shutdownRcv == 0 && s.credit.bytes() > 0
 	switch {
 	case s.guestShut == shutdownBoth:
 		return 0
@@ -143,11 +153,14 @@ func (s *stream) nextOp() uint16 {
 		return s.greeting
 	case s.hostShut != s.hostShutTold:
 		return opShutdown
-	case s.readable && s.hostShut&shutdownSend == 0 && s.guestShut&shutdownRcv == 0 && s.credit() > 0:
+	case sending && !s.credit.crowded():
 		return opRW
-	case s.creditAsked || s.retired-s.retiredTold >= window/4:
-		// A guest that is out of credit has a whole window in the backlog or
-		// untold, so it always reaches this threshold as the backlog drains.
+	case sending && !s.poll.resting:
+		return opCreditRequest
+	case s.creditAsked || s.retired-s.retiredTold > min(window, s.credit.window)/4:
+		// Linux sends no more than the smaller of the two windows. Once it is
+		// out of credit, all that is in the backlog or untold, so it always
+		// reaches this threshold as the backlog drains.
 		return opCreditUpdate
 	}
 	return 0
@@ -160,7 +173,7 @@ func (s *stream) produce(payload iov.Range) (header, bool) {
 	case 0:
 		return h, false
 	case opRW:
-		payload, _ = payload.Cut(min(payload.Len, s.credit(), maxPayload))
+		payload, _ = payload.Cut(min(payload.Len, s.credit.bytes(), maxPayload))
 		n, err := payload.Read(s.socket)
 		if n == 0 {
 			s.readable = false
@@ -170,7 +183,10 @@ func (s *stream) produce(payload iov.Range) (header, bool) {
 			return h, false
 		}
 		h.length = uint32(n)
-		s.sent += h.length
+		s.credit.spend(h.length)
+		s.poll.stop()
+	case opCreditRequest:
+		s.poll.rest()
 	case opShutdown:
 		h.flags, s.hostShutTold = s.hostShut, s.hostShut
 	}

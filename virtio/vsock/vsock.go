@@ -28,6 +28,7 @@ const (
 	firstHostPort = 1 << 30
 	// maxResets bounds the refusals owed to a guest that posts no buffers for them.
 	maxResets = 2 * MaxStreams
+	maxSaved  = MaxStreams + maxResets
 )
 
 // ErrTooManyStreams means that MaxStreams are open.
@@ -74,8 +75,8 @@ func (d *Device) Describe() virtio.Description {
 func (d *Device) Attach(link *virtio.Link) { d.link = link }
 
 // Connect joins socket to a port that the guest listens on. If the guest
-// refuses, the socket is closed. The device owns socket from here on, even on
-// error. It must be a non-blocking stream socket.
+// refuses, or resets the device as it does at boot, the socket is closed. The
+// device owns socket, a Unix stream socket, from here on, even on error.
 func (d *Device) Connect(port uint32, socket int) (err error) {
 	d.link.Do(func() {
 		ports := Ports{Guest: port}
@@ -116,7 +117,8 @@ func (d *Device) Close() (err error) {
 // Save returns the device's state.
 func (d *Device) Save() (s State) {
 	d.link.Do(func() {
-		s = State{LastHostPort: d.lastHostPort, Streams: slices.AppendSeq(slices.Clone(d.resets), maps.Keys(d.streams))}
+		ports := append(slices.Collect(maps.Keys(d.streams)), d.resets...)
+		s = State{LastHostPort: d.lastHostPort, Streams: ports[:min(len(ports), maxSaved)]}
 	})
 	return s
 }
@@ -124,10 +126,11 @@ func (d *Device) Save() (s State) {
 // Restore gives a new device a saved state. The guest gets a reset for each old
 // stream, ahead of any new one. A transport reset event would race with new ones.
 func (d *Device) Restore(s State) error {
-	if len(s.Streams) > maxResets+MaxStreams {
+	if len(s.Streams) > maxSaved {
 		return ErrTooManyStreams
 	}
 	d.link.Do(func() { d.lastHostPort, d.resets = s.LastHostPort, slices.Clone(s.Streams) })
+	d.link.Kick(queueRX)
 	return nil
 }
 
@@ -153,7 +156,11 @@ func (d *Device) open(ports Ports, socket int, greeting uint16) (err error) {
 	if len(d.streams) >= MaxStreams {
 		return errors.Join(ErrTooManyStreams, unix.Close(socket))
 	}
+	if err := unix.SetNonblock(socket, true); err != nil {
+		return errors.Join(fmt.Errorf("make a vsock stream non-blocking: %w", err), unix.Close(socket))
+	}
 	s := &stream{ports: ports, socket: socket, greeting: greeting, established: greeting == opResponse}
+	s.poll.wake = func() { d.pollAgain(s) }
 	s.forget, err = d.link.Watch(socket, unix.EPOLLIN|unix.EPOLLOUT|unix.EPOLLRDHUP, func(events uint32) error {
 		s.onSocketEvent(events)
 		d.settle(s)
@@ -167,8 +174,19 @@ func (d *Device) open(ports Ports, socket int, greeting uint16) (err error) {
 	return nil
 }
 
+func (d *Device) pollAgain(s *stream) {
+	d.link.Do(func() {
+		if d.streams[s.ports] == s {
+			s.poll.resting = false
+			d.settle(s)
+		}
+	})
+	d.link.Kick(queueRX)
+}
+
 func (d *Device) drop(s *stream) {
 	s.forget()
+	s.poll.stop()
 	_ = unix.Close(s.socket) // nothing is left to lose
 	delete(d.streams, s.ports)
 	d.ready = slices.DeleteFunc(d.ready, func(other *stream) bool { return other == s })
@@ -230,7 +248,7 @@ func (d *Device) route(h header, data virtio.Buffers) {
 			d.refuse(ports)
 			return
 		}
-		d.streams[ports].noteCredit(h)
+		d.streams[ports].credit.note(h)
 	case h.op != opRST:
 		d.refuse(ports)
 	}
