@@ -35,6 +35,17 @@ chmod 700 "$tree/root"
 ln -s usr/bin "$tree/bin"
 install -m 755 "$busybox" "$tree/usr/bin/bb"
 commands | while read -r package; do ln -s bb "$tree/usr/bin/${package##*/}"; done
+ln -s usr/bin "$tree/sbin"
+ln -s bin "$tree/usr/sbin"
+ln -s ../run "$tree/var/run"
+ln -s ../proc/self/mounts "$tree/etc/mtab"
+# These are the shell's builtins, for callers that are not a shell.
+for name in [ kill printf test; do
+	printf '#!/bin/sh\n%s "$@"\n' "$name" >"$tree/usr/bin/$name"
+	chmod 755 "$tree/usr/bin/$name"
+done
+printf '127.0.0.1 localhost\n::1 localhost\n' >"$tree/etc/hosts"
+printf 'NAME=Bulkhead\nID=bulkhead\nPRETTY_NAME="Bulkhead (u-root)"\n' >"$tree/etc/os-release"
 cat >"$tree/etc/passwd" <<'END'
 root:x:0:0:root:/root:/bin/sh
 nobody:x:65534:65534:nobody:/nonexistent:/bin/false
