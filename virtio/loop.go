@@ -46,7 +46,7 @@ func NewLoop() (*Loop, error) {
 func (l *Loop) Run() error {
 	var room [maxEvents]unix.EpollEvent
 	for {
-		events, err := epollWait(l.epoll, room[:], -1)
+		events, err := l.wait(room[:], -1)
 		if err != nil || !l.dispatch(events) {
 			return err
 		}
@@ -57,8 +57,20 @@ func (l *Loop) Run() error {
 // there were any. It lets a test drive devices from its own goroutine.
 func (l *Loop) Step() (busy bool, err error) {
 	var room [maxEvents]unix.EpollEvent
-	events, err := epollWait(l.epoll, room[:], 0)
+	events, err := l.wait(room[:], 0)
 	return len(events) > 0 && l.dispatch(events), err
+}
+
+func (l *Loop) wait(room []unix.EpollEvent, milliseconds int) ([]unix.EpollEvent, error) {
+	for {
+		n, err := unix.EpollWait(l.epoll, room, milliseconds)
+		if err == nil {
+			return room[:n], nil
+		}
+		if !errors.Is(err, unix.EINTR) {
+			return nil, fmt.Errorf("wait for device events: %w", err)
+		}
+	}
 }
 
 func (l *Loop) dispatch(events []unix.EpollEvent) (goOn bool) {
