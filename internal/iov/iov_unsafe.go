@@ -9,8 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxParts is the most buffers passed to the kernel at once.
-const maxParts = 128
+// MaxParts is the most buffers passed to the kernel at once. Where each call is
+// one message, the caller must keep within it.
+const MaxParts = 128
 
 // A Range is the Len bytes of Parts that follow the first Skip.
 type Range struct {
@@ -49,17 +50,17 @@ func (r Range) each(f func([]byte) bool) {
 // Clear zeroes r.
 func (r Range) Clear() { r.each(func(p []byte) bool { clear(p); return true }) }
 
-func (r Range) vectors(vecs *[maxParts]unix.Iovec) (n int) {
+func (r Range) vectors(vecs *[MaxParts]unix.Iovec) (n int) {
 	r.each(func(p []byte) bool {
 		vecs[n] = unix.Iovec{Base: &p[0], Len: uint64(len(p))}
 		n++
-		return n < maxParts
+		return n < MaxParts
 	})
 	return n
 }
 
 func (r Range) call(trap uintptr, fd int, offset int64) (int, error) {
-	var vecs [maxParts]unix.Iovec
+	var vecs [MaxParts]unix.Iovec
 	count := r.vectors(&vecs)
 	for {
 		n, _, errno := unix.Syscall6(trap, uintptr(fd), uintptr(unsafe.Pointer(&vecs)), uintptr(count), uintptr(offset), 0, 0)
@@ -96,9 +97,13 @@ func (r Range) WriteAt(fd int, offset int64) error { return r.whole(unix.SYS_PWR
 // Read is one readv into r.
 func (r Range) Read(fd int) (int, error) { return r.call(unix.SYS_READV, fd, 0) }
 
+// WritePacket is one pwritev of r, for a device such as a tap that ignores the
+// offset. It spares a seccomp filter from allowing writev too.
+func (r Range) WritePacket(fd int) (int, error) { return r.call(unix.SYS_PWRITEV, fd, 0) }
+
 // Send is one sendmsg of r that neither blocks nor raises SIGPIPE.
 func (r Range) Send(socket int) (int, error) {
-	var vecs [maxParts]unix.Iovec
+	var vecs [MaxParts]unix.Iovec
 	msg := unix.Msghdr{Iov: &vecs[0], Iovlen: uint64(r.vectors(&vecs))}
 	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, uintptr(socket), uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
 	if errno != 0 {

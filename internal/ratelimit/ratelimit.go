@@ -32,10 +32,10 @@ func (l *Limiter) Admit(wake func()) bool {
 	return false
 }
 
-// Charge records one operation of n bytes.
-func (l *Limiter) Charge(n int) {
-	l.bytes.add(n, l.BytesPerSecond)
-	l.ops.add(1, l.OpsPerSecond)
+// Charge records what an admitted request took.
+func (l *Limiter) Charge(ops, bytes int) {
+	l.bytes.add(bytes, l.BytesPerSecond)
+	l.ops.add(ops, l.OpsPerSecond)
 }
 
 // debt is one limit's account, kept as the time at which it is paid off.

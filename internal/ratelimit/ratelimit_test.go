@@ -24,7 +24,7 @@ func TestTheTighterLimitSetsThePace(t *testing.T) {
 				for !c.limiter.Admit(func() { woken <- struct{}{} }) {
 					<-woken
 				}
-				c.limiter.Charge(1000)
+				c.limiter.Charge(1, 1000)
 			}
 			require.InDelta(t, c.want, time.Since(start), float64(2*burst), name)
 		})

@@ -141,7 +141,7 @@ func (d *device) Notify(int) error {
 		last := chain.Writable[len(chain.Writable)-1]
 		chain.Writable.Truncate(room - 1)
 		size := min(chain.Readable.Len()+room-1, maxTransfer)
-		d.limiter.Charge(size)
+		d.limiter.Charge(1, size)
 		moved += size
 		kind := binary.LittleEndian.Uint32(header[:])
 		if kind == typeFlush || kind == typeDiscard || kind == typeOut && d.writesThrough() {
