@@ -1,0 +1,81 @@
+package layer
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Extent is the bytes from Start up to End. The functions here take and return
+// lists that are sorted and do not overlap.
+type Extent struct{ Start, End int64 }
+
+// Append adds e, which starts no earlier than the last of list, and joins the
+// two if they touch.
+func Append(list []Extent, e Extent) []Extent {
+	if last := len(list) - 1; last >= 0 && e.Start <= list[last].End {
+		list[last].End = max(list[last].End, e.End)
+		return list
+	}
+	return append(list, e)
+}
+
+// Union returns what is in a or b.
+func Union(a, b []Extent) []Extent {
+	all := slices.Concat(a, b)
+	slices.SortFunc(all, func(x, y Extent) int { return cmp.Compare(x.Start, y.Start) })
+	joined := all[:0]
+	for _, e := range all {
+		joined = Append(joined, e)
+	}
+	return joined
+}
+
+// Intersect returns what is in both a and b.
+func Intersect(a, b []Extent) (both []Extent) {
+	for len(a) > 0 && len(b) > 0 {
+		if e := (Extent{max(a[0].Start, b[0].Start), min(a[0].End, b[0].End)}); e.Start < e.End {
+			both = append(both, e)
+		}
+		if a[0].End < b[0].End {
+			a = a[1:]
+		} else {
+			b = b[1:]
+		}
+	}
+	return both
+}
+
+// Coalesce fills every gap of up to gap bytes, and then the smallest of the
+// rest until at most limit extents remain.
+func Coalesce(list []Extent, gap int64, limit int) (joined []Extent) {
+	ties := 0 // how many more gaps of exactly tie bytes to fill
+	var tie int64
+	if excess := len(list) - limit; excess > 0 {
+		gaps := make([]int64, len(list)-1)
+		for i := range gaps {
+			gaps[i] = list[i+1].Start - list[i].End
+		}
+		slices.Sort(gaps)
+		tie = gaps[excess-1]
+		gap, ties = max(gap, tie-1), excess-slices.Index(gaps, tie)
+	}
+	for i, e := range list {
+		switch {
+		case i > 0 && e.Start-list[i-1].End <= gap:
+			e.Start = list[i-1].End
+		case i > 0 && e.Start-list[i-1].End == tie && ties > 0:
+			e.Start = list[i-1].End
+			ties--
+		}
+		joined = Append(joined, e)
+	}
+	return joined
+}
+
+// Total returns how many bytes list covers.
+func Total(list []Extent) (n int64) {
+	for _, e := range list {
+		n += e.End - e.Start
+	}
+	return n
+}

@@ -1,0 +1,80 @@
+package vmm
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/virtio"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
+)
+
+const deviceStride = 0x1000
+
+func deviceAddr(index int) uint64 { return deviceBase + uint64(index)*deviceStride }
+
+func (m *Machine) addDevices(devices []Device) error {
+	for i := range m.loops {
+		loop, err := virtio.NewLoop()
+		if err != nil {
+			return err
+		}
+		m.cleanup.Close(loop)
+		m.loops[i] = loop
+		loop.SetPaused(true)
+		m.threads.Go(func() {
+			if err := loop.Run(); err != nil {
+				m.end(err)
+			}
+		})
+	}
+	memory := virtio.NewMemory(m.memory.regions()...)
+	for i, d := range devices {
+		loop := m.loops[0]
+		if d.Slow {
+			loop = m.loops[1]
+		}
+		t, err := virtio.NewMMIO(loop, memory, d.Device)
+		if err != nil {
+			return err
+		}
+		m.cleanup.Close(t)
+		m.transports = append(m.transports, t)
+		if err := m.vm.IRQFD(t.InterruptFD(), uint32(firstDeviceIRQ+i)); err != nil {
+			return err
+		}
+		for queue, fd := range t.NotifyFDs() {
+			if err := m.vm.IOEventFD(fd, deviceAddr(i)+virtio.MMIONotify, uint32(queue)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// deviceArguments is how the kernel's command line announces the devices.
+func (m *Machine) deviceArguments() string {
+	var b strings.Builder
+	for i := range m.transports {
+		fmt.Fprintf(&b, "virtio_mmio.device=%d@%#x:%d ", virtio.MMIOSize, deviceAddr(i), firstDeviceIRQ+i)
+	}
+	return b.String()
+}
+
+func (m *Machine) serveMMIO(a kvm.Access) {
+	index, offset := (a.Addr-deviceBase)/deviceStride, a.Addr%deviceStride
+	switch {
+	case a.Addr < deviceBase || index >= uint64(len(m.transports)):
+		float(a)
+	case a.Write:
+		m.transports[index].Write(offset, a.Data)
+	default:
+		m.transports[index].Read(offset, a.Data)
+	}
+}
+
+// float answers an access that no device claims, as an empty bus does.
+func float(a kvm.Access) {
+	for i := range a.Data {
+		a.Data[i] = 0xff
+	}
+}

@@ -1,0 +1,120 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/virtio"
+)
+
+const pageSize = layer.BlockSize
+
+// memory is guest RAM as one private mapping, without the hole. Parts of it come
+// from files, so a page is anonymous only once the guest or a device has written
+// it. That is all the dirty tracking there is.
+type memory struct {
+	data []byte
+	// layered is what comes from layers, and unsaved what comes from the kernel's file.
+	layered, unsaved []layer.Extent
+}
+
+func newMemory(size int64) (*memory, error) {
+	data, err := unix.Mmap(-1, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
+	if err != nil {
+		return nil, fmt.Errorf("map %d MiB of guest memory: %w", size>>20, err)
+	}
+	// A huge page would make 2 MiB resident, and dirty, for each byte touched.
+	_ = unix.Madvise(data, unix.MADV_NOHUGEPAGE) // refused by a host without them
+	return &memory{data: data}, nil
+}
+
+func (m *memory) Close() error { return unix.Munmap(m.data) }
+
+func (m *memory) size() int64 { return int64(len(m.data)) }
+
+func (m *memory) low() []byte { return m.data[:min(len(m.data), holeStart)] }
+
+func (m *memory) regions() []virtio.Region {
+	regions := []virtio.Region{{Data: m.low()}}
+	if len(m.data) > holeStart {
+		regions = append(regions, virtio.Region{Addr: holeEnd, Data: m.data[holeStart:]})
+	}
+	return regions
+}
+
+// Release gives the host back the whole pages of free, a part of guest memory
+// whose content no longer matters. It suits balloon.New.
+func (m *Machine) Release(free []byte) {
+	if skip := int(-addressOf(free) % pageSize); len(free) >= skip+pageSize {
+		free = free[skip:]
+		_ = unix.Madvise(free[:len(free)&^(pageSize-1)], unix.MADV_DONTNEED) // at worst the pages stay
+	}
+}
+
+// MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
+// oldest first, wherever they cover it. The pages are shared until written. The
+// files may be closed afterwards, but must never change.
+//
+// Mapping the layer just written starts the next one afresh. Until then,
+// WriteLayer can be tried again. If mapping fails half way, the machine ends.
+func (m *Machine) MapLayers(files ...*os.File) error {
+	if err := m.checkPaused(); err != nil {
+		return err
+	}
+	tables := make([][]layer.Extent, len(files))
+	for i, f := range files {
+		var err error
+		if tables[i], err = layer.ReadTable(int(f.Fd()), m.memory.size()); err != nil {
+			return fmt.Errorf("memory: %w", err)
+		}
+		if len(tables[i]) > layer.MaxMappings {
+			return fmt.Errorf("memory: layer is %w: it has %d extents", layer.ErrCorrupt, len(tables[i]))
+		}
+	}
+	for i, f := range files {
+		for _, e := range tables[i] {
+			if err := mapOver(m.memory.data[e.Start:e.End], f, e.Start); err != nil {
+				m.end(err)
+				return err
+			}
+		}
+		m.memory.layered, m.memory.unsaved = layer.Union(m.memory.layered, tables[i]), nil
+	}
+	return nil
+}
+
+// WriteLayer writes to the empty file out what has changed in a paused machine's
+// memory since it was made, or since MapLayers. pagemap is this process's
+// /proc/self/pagemap.
+func (m *Machine) WriteLayer(out, pagemap *os.File) error {
+	if err := m.checkPaused(); err != nil {
+		return err
+	}
+	changed, err := writtenPages(pagemap, m.memory.data)
+	if errors.Is(err, unix.ENOTTY) {
+		changed, err = writtenPagesSlowly(pagemap, m.memory.data)
+	}
+	if err != nil {
+		return fmt.Errorf("find the changed pages: %w", err)
+	}
+	changed = layer.Union(changed, m.memory.unsaved)
+
+	// Under the first layer all is zero, so a gap in it is only a hole, and
+	// costs less than another mapping would.
+	var gap int64
+	if m.memory.layered == nil {
+		gap = 256 << 10
+	}
+	extents := layer.Coalesce(changed, gap, layer.MaxMappings)
+	fd := int(out.Fd())
+	for _, e := range layer.Intersect(extents, layer.Union(changed, m.memory.layered)) {
+		if err := layer.WriteSparse(fd, m.memory.data[e.Start:e.End], e.Start); err != nil {
+			return fmt.Errorf("write guest memory: %w", err)
+		}
+	}
+	return layer.WriteTable(fd, m.memory.size(), extents)
+}

@@ -1,0 +1,242 @@
+package vmm
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/bulkhead-vm/bulkhead/virtio"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
+)
+
+// state is all of a machine but its memory. state_unsafe.go encodes it.
+type state struct {
+	memory     int64
+	cpuid      []kvm.CPUIDEntry
+	tscKHz     uint32
+	clock      uint64
+	chips      [kvm.IRQChips]kvm.IRQChip
+	serial     serialState
+	vcpus      []vcpuState
+	transports []virtio.State
+}
+
+type vcpuState struct {
+	mpState uint32
+	regs    kvm.Regs
+	sregs   kvm.Sregs
+	xsave   []byte
+	xcrs    kvm.XCRs
+	debug   kvm.DebugRegs
+	lapic   kvm.LAPIC
+	msrs    []kvm.MSR
+	events  kvm.Events
+}
+
+// Save returns all of a paused machine but its memory and what its devices keep
+// beyond their transports. Call it before WriteLayer.
+func (m *Machine) Save() (_ []byte, err error) {
+	if err := m.checkPaused(); err != nil {
+		return nil, err
+	}
+	s := &state{memory: m.memory.size(), cpuid: m.cpuid, serial: m.serial.save(), vcpus: make([]vcpuState, len(m.vcpus))}
+	msrs, err := savedMSRs(m.system)
+	if err != nil {
+		return nil, err
+	}
+	xsaveSize, err := m.vm.XSAVESize()
+	if err != nil {
+		return nil, err
+	}
+	for i, c := range m.vcpus {
+		if s.vcpus[i], err = c.save(msrs, xsaveSize); err != nil {
+			return nil, fmt.Errorf("save vCPU %d: %w", i, err)
+		}
+	}
+	for i := range s.chips {
+		if s.chips[i], err = m.vm.IRQChip(uint8(i)); err != nil {
+			return nil, err
+		}
+	}
+	for _, t := range m.transports {
+		s.transports = append(s.transports, t.Save())
+	}
+	if s.tscKHz, err = m.vcpus[0].TSCKHz(); err != nil {
+		return nil, err
+	}
+	if s.clock, err = m.vm.Clock(); err != nil {
+		return nil, err
+	}
+	return s.encode(), nil
+}
+
+// Restore gives a new machine, made from a like Config, what Save returned. Call
+// MapLayers first. The guest's clocks go on from where they were saved.
+func (m *Machine) Restore(saved []byte) error {
+	if err := m.checkPaused(); err != nil {
+		return err
+	}
+	s, err := decodeState(saved)
+	if err != nil {
+		return err
+	}
+	if s.memory != m.memory.size() || len(s.vcpus) != len(m.vcpus) || len(s.transports) != len(m.transports) {
+		return fmt.Errorf("saved state is %w: it is of a machine with %d MiB, %d vCPUs and %d devices",
+			ErrCorrupt, s.memory>>20, len(s.vcpus), len(s.transports))
+	}
+	offered, err := offeredCPUID(m.system)
+	if err != nil {
+		return err
+	}
+	if err := checkCPUID(s.cpuid, offered); err != nil {
+		return err
+	}
+	if err := m.setCPUID(s.cpuid); err != nil {
+		return err
+	}
+	xsaveSize, err := m.vm.XSAVESize()
+	if err != nil {
+		return err
+	}
+	for i, c := range m.vcpus {
+		if err := c.matchTSC(s.tscKHz); err != nil {
+			return err
+		}
+		if err := c.restore(&s.vcpus[i], xsaveSize); err != nil {
+			return fmt.Errorf("restore vCPU %d: %w", i, err)
+		}
+	}
+	for _, chip := range s.chips {
+		if err := m.vm.SetIRQChip(chip); err != nil {
+			return err
+		}
+	}
+	if err := m.vm.SetClock(s.clock); err != nil {
+		return err
+	}
+	// Devices come last, since they may raise interrupts.
+	m.serial.restore(s.serial)
+	for i, t := range m.transports {
+		if err := t.Restore(s.transports[i]); err != nil {
+			return fmt.Errorf("restore device %d: %w", i, err)
+		}
+	}
+	return nil
+}
+
+// savedMSRs lists the MSRs to save, in the order to restore them.
+func savedMSRs(system *kvm.System) ([]kvm.MSR, error) {
+	indices, err := system.MSRIndexList()
+	if err != nil {
+		return nil, err
+	}
+	// The deadline is measured against the TSC as it stands when it is written.
+	msrs := []kvm.MSR{{Index: msrTSC}}
+	for _, index := range indices {
+		hyperV, nesting := index>>16 == 0x4000, index >= 0x480 && index <= 0x493
+		if index != msrTSC && index != msrTSCDeadline && !hyperV && !nesting {
+			msrs = append(msrs, kvm.MSR{Index: index})
+		}
+	}
+	// KVM's list leaves out the MTRRs.
+	for i := range uint32(16) {
+		msrs = append(msrs, kvm.MSR{Index: msrMTRRBase0 + i})
+	}
+	return append(msrs, kvm.MSR{Index: msrMTRRDefType}, kvm.MSR{Index: msrTSCDeadline}), nil
+}
+
+func (c *vcpu) save(msrs []kvm.MSR, xsaveSize int) (s vcpuState, err error) {
+	s.xsave = make([]byte, xsaveSize)
+	// Reading the MP state delivers a pending INIT or SIPI, which changes the rest.
+	read(&err, &s.mpState, c.MPState)
+	read(&err, &s.regs, c.Regs)
+	read(&err, &s.sregs, c.Sregs)
+	read(&err, &s.xcrs, c.XCRs)
+	read(&err, &s.debug, c.DebugRegs)
+	read(&err, &s.lapic, c.LAPIC)
+	read(&err, &s.msrs, func() ([]kvm.MSR, error) { return c.getMSRs(slices.Clone(msrs)) })
+	read(&err, &s.events, c.Events)
+	if err != nil {
+		return s, err
+	}
+	// A deadline that has just fired reads as zero, with the interrupt in neither
+	// it nor the APIC. Firing once more is harmless; never firing hangs the guest.
+	if last := len(s.msrs) - 1; last > 0 && s.msrs[last] == (kvm.MSR{Index: msrTSCDeadline}) {
+		s.msrs[last].Data = s.msrs[0].Data
+	}
+	return s, c.XSAVE(s.xsave)
+}
+
+func (c *vcpu) restore(s *vcpuState, xsaveSize int) (err error) {
+	// The order is KVM's: registers clear pending exceptions, the APIC needs its
+	// base from the special registers, and the deadline needs the APIC's mode.
+	write(&err, s.mpState, c.SetMPState)
+	write(&err, s.regs, c.SetRegs)
+	write(&err, s.sregs, c.SetSregs)
+	write(&err, slices.Concat(s.xsave, make([]byte, max(xsaveSize-len(s.xsave), 0))), c.SetXSAVE)
+	write(&err, s.xcrs, c.SetXCRs)
+	write(&err, s.debug, c.SetDebugRegs)
+	write(&err, s.lapic, c.SetLAPIC)
+	write(&err, s.msrs, c.setMSRs)
+	write(&err, s.events, c.SetEvents)
+	return err
+}
+
+// read and write take one step of a sequence, unless an earlier one has failed.
+func read[T any](err *error, into *T, get func() (T, error)) {
+	if *err == nil {
+		*into, *err = get()
+	}
+}
+
+func write[T any](err *error, value T, set func(T) error) {
+	if *err == nil {
+		*err = set(value)
+	}
+}
+
+// getMSRs leaves out those that KVM refuses: its list covers features that this
+// guest lacks.
+func (c *vcpu) getMSRs(msrs []kvm.MSR) ([]kvm.MSR, error) {
+	for done := 0; done < len(msrs); {
+		n, err := c.GetMSRs(msrs[done:])
+		if err != nil {
+			return nil, err
+		}
+		if done += n; done < len(msrs) && n < kvm.MaxMSRs {
+			msrs = slices.Delete(msrs, done, done+1)
+		}
+	}
+	return msrs, nil
+}
+
+// setMSRs lets KVM refuse only zeros, which mean that a feature is not in use.
+func (c *vcpu) setMSRs(msrs []kvm.MSR) error {
+	for len(msrs) > 0 {
+		n, err := c.SetMSRs(msrs)
+		if err != nil {
+			return err
+		}
+		if msrs = msrs[n:]; len(msrs) > 0 && n < kvm.MaxMSRs {
+			if msrs[0].Data != 0 {
+				return fmt.Errorf("%w: MSR %#x cannot be set to %#x", ErrCPU, msrs[0].Index, msrs[0].Data)
+			}
+			msrs = msrs[1:]
+		}
+	}
+	return nil
+}
+
+func (c *vcpu) matchTSC(saved uint32) error {
+	own, err := c.TSCKHz()
+	if err != nil {
+		return err
+	}
+	// One CPU's measured speed varies from boot to boot. kvmclock absorbs that.
+	if max(own, saved)-min(own, saved) <= own/100 {
+		return nil
+	}
+	if err := c.SetTSCKHz(saved); err != nil {
+		return fmt.Errorf("%w: its TSC runs at %d kHz and cannot be scaled to %d kHz: %w", ErrCPU, own, saved, err)
+	}
+	return nil
+}

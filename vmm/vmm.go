@@ -1,0 +1,210 @@
+// Package vmm runs one Linux guest on KVM: its memory, vCPUs, serial console and
+// virtio devices. It boots an ELF kernel directly, with no firmware or PCI, and
+// can save a paused guest and restore it in another process.
+//
+// It opens nothing, so it works inside an empty jail. It trusts its caller and
+// the host kernel. It trusts neither the guest nor a kernel file or saved state,
+// all of which can only end the machine.
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/virtio"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
+)
+
+// The limits on a Config.
+const (
+	MaxCPUs    = 32
+	MinMemory  = 2 << 20
+	MaxMemory  = 512 << 30
+	MaxDevices = lastDeviceIRQ - firstDeviceIRQ + 1
+)
+
+// The causes for which a machine ends by itself.
+var (
+	ErrPanic       = errors.New("the guest's kernel panicked")
+	ErrReset       = errors.New("the guest rebooted")
+	ErrTripleFault = errors.New("the guest hit a triple fault")
+	ErrExit        = errors.New("KVM cannot go on running the guest")
+)
+
+// ErrClosed is the cause when Close ended the machine.
+var ErrClosed = errors.New("the machine was closed")
+
+// Config describes a machine.
+type Config struct {
+	// KVM is an open /dev/kvm, which the caller keeps open.
+	KVM *os.File
+	// CPUs is from 1 to MaxCPUs. Each, and each of the two device loops, keeps a
+	// thread in a system call, so GOMAXPROCS should exceed CPUs+2.
+	CPUs int
+	// Memory is the size of RAM in bytes, a whole number of MiB.
+	Memory int64
+	// Devices appear to the guest in this order.
+	Devices []Device
+}
+
+// Device is a virtio device of a machine.
+type Device struct {
+	virtio.Device
+	// Slow marks one that may block, as a disk does. Slow devices share a thread
+	// apart from the rest.
+	Slow bool
+}
+
+// Machine is a virtual machine. It starts out paused and empty: call Boot, or
+// MapLayers and Restore, and then Resume. Wait, Console and Release are safe at
+// any time. Call the other methods from one goroutine at a time.
+type Machine struct {
+	system     *kvm.System
+	vm         *kvm.VM
+	memory     *memory
+	cpuid      []kvm.CPUIDEntry
+	vcpus      []*vcpu
+	serial     *serial
+	loops      [2]*virtio.Loop
+	transports []*virtio.MMIO
+	threads    sync.WaitGroup
+	cleanup    undo.Stack
+
+	mu      sync.Mutex
+	changed sync.Cond
+	paused  bool
+	running int   // vCPUs that are not parked
+	cause   error // why the machine has ended
+}
+
+// New makes a machine.
+func New(c Config) (_ *Machine, err error) {
+	switch {
+	case c.CPUs < 1 || c.CPUs > MaxCPUs:
+		return nil, fmt.Errorf("%d vCPUs: use 1 to %d", c.CPUs, MaxCPUs)
+	case c.Memory < MinMemory || c.Memory > MaxMemory || c.Memory%(1<<20) != 0:
+		return nil, fmt.Errorf("%d bytes of memory: use a whole number of MiB from %d to %d", c.Memory, MinMemory>>20, MaxMemory>>20)
+	case len(c.Devices) > MaxDevices:
+		return nil, fmt.Errorf("%d devices: the limit is %d", len(c.Devices), MaxDevices)
+	}
+	m := &Machine{paused: true}
+	m.changed.L = &m.mu
+	defer func() {
+		if err != nil {
+			_ = m.Close() // the first failure is the one to report
+		}
+	}()
+
+	if m.system, err = kvm.NewSystem(c.KVM); err != nil {
+		return nil, err
+	}
+	if err := checkCapabilities(m.system); err != nil {
+		return nil, err
+	}
+	if m.memory, err = newMemory(c.Memory); err != nil {
+		return nil, err
+	}
+	m.cleanup.Close(m.memory)
+	if m.vm, err = m.system.CreateVM(); err != nil {
+		return nil, err
+	}
+	m.cleanup.Close(m.vm)
+	// Memory comes before the interrupt controllers, whose creation can start a
+	// grace period that a change of memory would have to wait out.
+	for slot, r := range m.memory.regions() {
+		if err := m.vm.SetMemory(uint32(slot), uint64(r.Addr), r.Data); err != nil {
+			return nil, err
+		}
+	}
+	if err := m.addChipset(); err != nil {
+		return nil, err
+	}
+	if err := m.addDevices(c.Devices); err != nil {
+		return nil, err
+	}
+	if err := m.addVCPUs(c.CPUs); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+// Resume lets the guest and its devices run.
+func (m *Machine) Resume() {
+	for _, loop := range m.loops {
+		loop.SetPaused(false)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.paused || m.cause != nil {
+		return
+	}
+	m.paused = false
+	for _, c := range m.vcpus {
+		_ = c.NotifyPaused() // refused until the guest has set up its clock
+		c.SetImmediateExit(false)
+	}
+	m.changed.Broadcast()
+}
+
+// Pause stops the guest between instructions, and its devices between requests.
+// Its clocks go on.
+func (m *Machine) Pause() {
+	m.mu.Lock()
+	m.paused = true
+	m.kickAll()
+	for m.running > 0 {
+		m.changed.Wait()
+	}
+	m.mu.Unlock()
+	for _, loop := range m.loops {
+		loop.SetPaused(true)
+	}
+}
+
+// Wait waits until the machine has ended, and returns the cause.
+func (m *Machine) Wait() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for m.cause == nil {
+		m.changed.Wait()
+	}
+	return m.cause
+}
+
+// Console returns the last 16 KiB that the guest wrote to its serial port.
+func (m *Machine) Console() []byte { return m.serial.tail() }
+
+// Close ends the machine and releases all that it holds.
+func (m *Machine) Close() error {
+	m.end(ErrClosed)
+	for _, loop := range m.loops {
+		if loop != nil {
+			loop.Stop()
+		}
+	}
+	m.threads.Wait()
+	m.loops = [2]*virtio.Loop{}
+	return m.cleanup.Run()
+}
+
+func (m *Machine) end(cause error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.cause == nil {
+		m.cause = cause
+		m.kickAll()
+		m.changed.Broadcast()
+	}
+}
+
+func (m *Machine) checkPaused() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.cause == nil && !m.paused {
+		return errors.New("the machine is not paused")
+	}
+	return m.cause
+}
