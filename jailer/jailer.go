@@ -27,7 +27,8 @@ import (
 )
 
 // Config describes one jail. The caller keeps its files, and may close them
-// once Start has returned.
+// once Start has returned. As with os/exec, a file that package os made
+// non-blocking, such as an end of [os.Pipe], is left in blocking mode.
 type Config struct {
 	// Program is the path of a statically linked executable.
 	Program string
@@ -70,33 +71,6 @@ const (
 	defaultOpenFiles = 512
 	defaultThreads   = 1024
 )
-
-// layers is a set of defences. Only tests turn any off, to show that it is that
-// layer which denies a thing.
-type layers uint32
-
-const (
-	layerMountNS layers = 1 << iota // and the empty root in it
-	layerPIDNS
-	layerNetNS
-	layerIPCNS
-	layerUTSNS
-	layerCgroupNS
-	layerIDs
-	layerGroups
-	layerCapabilities
-	layerNoNewPrivs
-	layerEnvironment
-	layerSession
-	layerKeyring
-	layerParentDeath
-	layerDumpable
-	layerLimits
-	layerDescriptors
-	layerFilter
-)
-
-func (l layers) has(layer layers) bool { return l&layer != 0 }
 
 // StepError reports the step of building a jail that failed.
 type StepError struct {
@@ -200,6 +174,10 @@ func (c *Config) start(exe location, argv []string, next *os.File, filter []unix
 		if int(fd) < 0 {
 			return nil, &StepError{fmt.Sprintf("pass descriptor %d", i), os.ErrClosed}
 		}
+	}
+
+	if c.Cgroup != nil && int(c.Cgroup.Fd()) < 0 {
+		return nil, &StepError{"pass the cgroup", os.ErrClosed}
 	}
 
 	j := job{exe: exe, argv: argv, attr: c.attributes(fds), netNS: -1}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"runtime"
 	"slices"
@@ -14,7 +15,7 @@ import (
 
 // ErrNotStatic is the cause when a program needs an interpreter or a dynamic
 // loader, which an empty root does not have.
-var ErrNotStatic = errors.New("it is not a statically linked executable; link it statically (for Go, with CGO_ENABLED=0)")
+var ErrNotStatic = errors.New("it is not a statically linked executable for this processor; link it statically (for Go, with CGO_ENABLED=0)")
 
 // helperName is the argument zero by which the helper stage knows itself.
 const helperName = "bulkhead-jailer-helper"
@@ -116,11 +117,14 @@ func openStatic(name string) (*os.File, error) {
 
 // isStaticELF reads Elf64_Ehdr and Elf64_Phdr of elf(5) by hand, since debug/elf
 // would bring decompressors into every program that imports this package.
-func isStaticELF(f *os.File) bool {
-	const ptInterp = 3
+func isStaticELF(f io.ReaderAt) bool {
+	const etExec, etDyn, ptInterp = 2, 3, 3
 	le := binary.LittleEndian
 	var header [64]byte
 	if _, err := f.ReadAt(header[:], 0); err != nil || string(header[:6]) != "\x7fELF\x02\x01" {
+		return false
+	}
+	if kind := le.Uint16(header[16:]); kind != etExec && kind != etDyn || le.Uint16(header[18:]) != elfMachine {
 		return false
 	}
 	table, size, count := int64(le.Uint64(header[32:])), int64(le.Uint16(header[54:])), int64(le.Uint16(header[56:]))

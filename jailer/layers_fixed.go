@@ -1,0 +1,5 @@
+//go:build !host
+
+package jailer
+
+const canWeaken = false
