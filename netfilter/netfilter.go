@@ -12,8 +12,8 @@
 // the tap's included, and vanishes when the last of them closes.
 //
 // It needs CAP_SYS_ADMIN, CAP_NET_ADMIN and CAP_NET_RAW, a writable /proc/sys,
-// and a kernel with tun, nf_tables, nft_tproxy and nft_reject_inet. It does not
-// use connection tracking.
+// and a kernel with tun, nf_tables, nfnetlink_log, nft_log, nft_tproxy and
+// nft_reject_inet. It does not use connection tracking.
 package netfilter
 
 import (
@@ -41,9 +41,10 @@ const (
 
 // Namespace is one guest's network. Its methods are safe for concurrent use.
 type Namespace struct {
-	tap *os.File
-	tcp net.Listener
-	udp *PacketConn
+	tap  *os.File
+	tcp  net.Listener
+	udp  *PacketConn
+	bell *bell
 
 	mu      sync.Mutex
 	table   *table // nil once closed
@@ -66,6 +67,10 @@ func New() (_ *Namespace, err error) {
 		if err := s.open(); err != nil {
 			return err
 		}
+		if n.bell, err = newBell(); err != nil {
+			return err
+		}
+		n.release.Close(n.bell)
 		if n.table, err = newTable(index); err != nil {
 			return err
 		}
@@ -116,6 +121,10 @@ func (n *Namespace) Drops() (d Drops, err error) {
 	err = n.withTable("read counters", func(t *table) error { return t.takeDrops(&d) })
 	return d, err
 }
+
+// WaitForDrops blocks until [Namespace.Drops] may have something new, which it
+// learns within about a tenth of a second. After Close the error is net.ErrClosed.
+func (n *Namespace) WaitForDrops() error { return n.bell.wait() }
 
 func (n *Namespace) withTable(what string, f func(*table) error) error {
 	n.mu.Lock()

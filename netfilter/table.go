@@ -66,7 +66,7 @@ func newTable(tapIndex int) (*table, error) {
 		if t.socket != nil {
 			_ = t.socket.Close()
 		}
-		return nil, fmt.Errorf("set up nftables, which needs the modules nf_tables, nft_tproxy and nft_reject_inet: %w", err)
+		return nil, fmt.Errorf("set up nftables, which needs the modules nf_tables, nft_log, nft_tproxy and nft_reject_inet: %w", err)
 	}
 	return t, nil
 }
@@ -139,13 +139,7 @@ func (t *table) exchange(f func() error) error {
 		return nil
 	}
 	if raw, rawErr := t.socket.SyscallConn(); rawErr == nil {
-		_ = raw.Control(func(fd uintptr) {
-			for {
-				if _, _, err := unix.Recvfrom(int(fd), nil, unix.MSG_DONTWAIT); err != nil && !errors.Is(err, unix.ENOBUFS) {
-					return
-				}
-			}
-		})
+		_ = raw.Control(func(fd uintptr) { discard(int(fd)) })
 	}
 	return err
 }
@@ -185,8 +179,9 @@ func isNot(load expr.Any, value ...byte) []expr.Any {
 	return []expr.Any{load, &expr.Cmp{Op: expr.CmpOpNeq, Register: reg, Data: value}}
 }
 
+// count adds to a counter and rings the bell.
 func count(name string) []expr.Any {
-	return []expr.Any{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: name}}
+	return append([]expr.Any{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: name}}, ring()...)
 }
 
 func verdict(kind expr.VerdictKind, chain string) []expr.Any {
