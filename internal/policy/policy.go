@@ -123,3 +123,10 @@ func (r Rule) Flag() string {
 	}
 	return "--allow " + text
 }
+
+// IsName reports whether a rule in canonical form is for a name or a wildcard,
+// and not for addresses or the public internet.
+func (r Rule) IsName() bool {
+	_, isAddress := parsePrefix(r.Host)
+	return !isAddress && r.Host != Public
+}

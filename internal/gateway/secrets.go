@@ -1,0 +1,244 @@
+package gateway
+
+import (
+	"crypto/sha256"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/bulkhead-vm/bulkhead/internal/policy"
+)
+
+// Limits on a sandbox's secrets.
+const (
+	MaxSecrets     = 256
+	MaxSecretBytes = 16 << 10
+	maxSecretName  = 128
+	maxSwaps       = 16 // placeholders replaced in one request
+)
+
+const (
+	placeholderPrefix = "bulkhead-secret-"
+	// A shorter value would be found in response headers by chance.
+	minScrubBytes = 8
+)
+
+// ErrInvalidSecret is wrapped by every error about a secret.
+var ErrInvalidSecret = errors.New("invalid secret")
+
+// Secret is a value that the gateway adds to requests, and the guest never has.
+type Secret struct {
+	// Name is the environment variable that holds the placeholder.
+	Name string `json:"name"`
+	// Value is left out when a Secret is printed or marshalled.
+	Value string `json:"-"`
+	// Hosts says where the value may go, as allow rules for names, with their
+	// ports, methods and paths. The policy must allow those hosts too.
+	Hosts []string `json:"hosts"`
+	// Headers narrows which request headers may carry it; the default is any.
+	Headers []string `json:"headers,omitempty"`
+	// Expires is when requests stop getting it; the default is never.
+	Expires time.Time `json:"expires,omitzero"`
+}
+
+// Format prints the name alone, for every verb.
+func (s Secret) Format(f fmt.State, _ rune) { _, _ = fmt.Fprintf(f, "secret %q", s.Name) }
+
+// Placeholder returns what the guest holds for the secret of that name. It
+// depends on the name alone, so it survives a restore or a change of value.
+func Placeholder(name string) string {
+	sum := sha256.Sum256([]byte(name))
+	return fmt.Sprintf("%s%x", placeholderPrefix, sum[:12])
+}
+
+type secret struct {
+	name, placeholder, value string
+	hosts                    *policy.Matcher
+	headers                  []string
+	expires                  time.Time
+}
+
+func compileSecrets(secrets []Secret) (out []*secret, err error) {
+	if len(secrets) > MaxSecrets {
+		return nil, fmt.Errorf("%w: there are %d, and the limit is %d", ErrInvalidSecret, len(secrets), MaxSecrets)
+	}
+	for i, s := range secrets {
+		if !isVariable(s.Name) {
+			// It is not quoted, since it may be a value in the wrong place.
+			return nil, fmt.Errorf("%w: the name of secret %d is not that of an environment variable", ErrInvalidSecret, i+1)
+		}
+		compiled, err := s.compile()
+		if slices.ContainsFunc(out, func(other *secret) bool { return other.name == s.Name }) {
+			err = errors.New("it is given twice; list all of its hosts in one")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%w: %s: %w", ErrInvalidSecret, s.Name, err)
+		}
+		out = append(out, compiled)
+	}
+	return out, nil
+}
+
+func isVariable(name string) bool {
+	return name != "" && len(name) <= maxSecretName && (name[0] < '0' || name[0] > '9') &&
+		strings.Trim(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_") == ""
+}
+
+func (s Secret) compile() (_ *secret, err error) {
+	// A value read from a file ends in a line break.
+	c := &secret{name: s.Name, placeholder: Placeholder(s.Name), value: strings.TrimRight(s.Value, "\r\n"), expires: s.Expires}
+	switch {
+	case c.value == "":
+		return nil, errors.New("its value is empty")
+	case len(c.value) > MaxSecretBytes:
+		return nil, fmt.Errorf("its value is longer than %d bytes", MaxSecretBytes)
+	case !httpguts.ValidHeaderFieldValue(c.value):
+		return nil, errors.New("its value holds a line break or a control character, which a header cannot")
+	case len(s.Hosts) == 0:
+		return nil, errors.New("it is bound to no host; name those that may get it")
+	}
+	var hosts policy.Policy
+	for _, text := range s.Hosts {
+		rule, err := policy.ParseAllow(text)
+		if err != nil {
+			return nil, err
+		}
+		if !rule.IsName() || rule.PassThrough {
+			return nil, fmt.Errorf("it cannot be bound to %q; give a name that is not passed through", rule)
+		}
+		rule.Internal = false // Where a name may resolve is for the policy to say.
+		hosts.Allow = append(hosts.Allow, rule)
+	}
+	for _, header := range s.Headers {
+		if !httpguts.ValidHeaderFieldName(header) {
+			return nil, fmt.Errorf("%q is not the name of a header", header)
+		}
+		c.headers = append(c.headers, http.CanonicalHeaderKey(header))
+	}
+	c.hosts, err = policy.Compile(hosts)
+	return c, err
+}
+
+func (s *secret) boundTo(request Event, header string) bool {
+	return (len(s.headers) == 0 || slices.Contains(s.headers, header)) &&
+		s.hosts.Request(request.Host, request.Port, request.Method, request.Path).Allowed
+}
+
+// A swap records what was done with the placeholders in one request.
+type swap struct {
+	used     []use
+	withheld []string
+	undo     []string // pairs: what was sent, and what the guest wrote
+	refusal  string   // why the request must not be sent
+}
+
+type use struct {
+	*secret
+	header string
+}
+
+// swapSecrets replaces the placeholders in h whose secrets are bound to the
+// request. The others stay, since a client may carry its headers along a
+// redirect, and a placeholder is worth nothing.
+func (r *Rules) swapSecrets(h http.Header, secure bool, request Event) (s swap) {
+	if len(r.secrets) == 0 {
+		return s
+	}
+	for header, values := range h {
+		for i, written := range values {
+			scheme, encoded, _ := strings.Cut(written, " ")
+			if header == "Authorization" && strings.EqualFold(scheme, "Basic") {
+				// This is how git and pip send a token.
+				if plain, err := base64.StdEncoding.DecodeString(encoded); err == nil {
+					if swapped := s.replace(r, string(plain), header, secure, request); swapped != string(plain) {
+						sent := base64.StdEncoding.EncodeToString([]byte(swapped))
+						values[i], s.undo = scheme+" "+sent, append(s.undo, sent, encoded)
+					}
+					continue
+				}
+			}
+			values[i] = s.replace(r, written, header, secure, request)
+		}
+	}
+	return s
+}
+
+// replace makes one pass, so that a value is never itself searched.
+func (s *swap) replace(r *Rules, text, header string, secure bool, request Event) string {
+	var out strings.Builder
+	for s.refusal == "" {
+		at := strings.Index(text, placeholderPrefix)
+		if at < 0 {
+			break
+		}
+		out.WriteString(text[:at])
+		text = text[at:]
+		read, write := placeholderPrefix, placeholderPrefix
+		if i := slices.IndexFunc(r.secrets, func(c *secret) bool { return strings.HasPrefix(text, c.placeholder) }); i >= 0 {
+			read, write = r.secrets[i].placeholder, s.choose(r.secrets[i], header, secure, request)
+		}
+		out.WriteString(write)
+		text = text[len(read):]
+	}
+	return out.String() + text
+}
+
+// choose returns the secret's value or its placeholder.
+func (s *swap) choose(c *secret, header string, secure bool, request Event) string {
+	switch {
+	case len(s.used)+len(s.withheld) == maxSwaps:
+		s.refusal = fmt.Sprintf("a request may hold at most %d placeholders", maxSwaps)
+	case !secure || !c.boundTo(request, header):
+		s.withheld = append(s.withheld, c.name)
+	case !c.expires.IsZero() && !time.Now().Before(c.expires):
+		s.refusal = "the secret " + c.name + " has expired"
+	case strings.EqualFold(request.Method, http.MethodTrace) || strings.EqualFold(request.Method, "TRACK"):
+		s.refusal = "the server would echo the secret " + c.name
+	default:
+		s.used = append(s.used, use{c, header})
+		if len(c.value) >= minScrubBytes {
+			s.undo = append(s.undo, c.value, c.placeholder, url.QueryEscape(c.value), c.placeholder, url.PathEscape(c.value), c.placeholder)
+		}
+		return c.value
+	}
+	return c.placeholder
+}
+
+// revoked says why r no longer gives the request a secret that it holds, or "".
+// A new value alone revokes nothing, so rotating a secret breaks no download.
+func (s swap) revoked(r *Rules, request Event) string {
+	for _, u := range s.used {
+		if !slices.ContainsFunc(r.secrets, func(c *secret) bool { return c.name == u.name && c.boundTo(request, u.header) }) {
+			return "the secret " + u.name + " was withdrawn"
+		}
+	}
+	return ""
+}
+
+func (s swap) names() (used, withheld []string) {
+	for _, u := range s.used {
+		used = append(used, u.name)
+	}
+	slices.Sort(used)
+	return slices.Compact(used), slices.Compact(slices.Sorted(slices.Values(s.withheld)))
+}
+
+// scrub puts the placeholders back in response headers that echo what was sent.
+func (s swap) scrub(h http.Header) {
+	if len(s.undo) == 0 {
+		return
+	}
+	replacer := strings.NewReplacer(s.undo...)
+	for _, values := range h {
+		for i := range values {
+			values[i] = replacer.Replace(values[i])
+		}
+	}
+}
