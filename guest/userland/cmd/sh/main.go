@@ -115,7 +115,7 @@ func (s *shell) runLines() int {
 		again = false
 		parser := syntax.NewParser()
 		prompt(first)
-		for stmts, err := range parser.InteractiveSeq(byteReader{}) {
+		for stmts, err := range parser.InteractiveSeq(&byteReader{}) {
 			if err != nil {
 				status, again = complain(statusUsage, err), s.interactive
 				break
@@ -140,14 +140,34 @@ func (s *shell) runLines() int {
 		}
 	}
 	// Going through "exit" runs the EXIT trap.
-	exit, _ := syntax.NewParser().Parse(strings.NewReader(fmt.Sprint("exit ", status)), s.name)
-	return statusOf(s.runner.Run(ctx, exit))
+	return statusOf(s.runOwn(fmt.Sprint("exit ", status)))
+}
+
+func (s *shell) runOwn(text string) error {
+	program, err := syntax.NewParser().Parse(strings.NewReader(text), s.name)
+	if err != nil {
+		return err
+	}
+	return s.runner.Run(context.Background(), program)
 }
 
 // byteReader leaves what follows a command on standard input for that command.
-type byteReader struct{}
+type byteReader struct{ midLine, ended bool }
 
-func (byteReader) Read(p []byte) (int, error) { return os.Stdin.Read(p[:min(1, len(p))]) }
+func (r *byteReader) Read(p []byte) (int, error) {
+	if r.ended {
+		return 0, io.EOF
+	}
+	n, err := os.Stdin.Read(p[:min(1, len(p))])
+	if n == 1 {
+		r.midLine = p[0] != '\n'
+	} else if r.midLine && errors.Is(err, io.EOF) {
+		// The parser would drop a last line that has no newline.
+		r.ended = true
+		return copy(p, "\n"), nil
+	}
+	return n, err
+}
 
 func statusOf(err error) int {
 	var status interp.ExitStatus

@@ -21,14 +21,18 @@ import (
 const (
 	// ownPrefix hides a builtin's name from the interpreter. No file has it.
 	ownPrefix = "\x00"
-	// startJobWord and lastJobVar stand for "&" and "$!" in a prepared program.
+	// These stand for "&", "$!" and "$$" in a prepared program. A job inherits the last two.
 	startJobWord = "&"
 	lastJobVar   = "_sh_last_job"
+	pidVar       = "_sh_pid"
 
 	statusInterrupted = statusSignal + int(syscall.SIGINT)
 )
 
-var errInterrupted = errors.New("interrupted")
+var (
+	errInterrupted = errors.New("interrupted")
+	standIns       = map[string]string{"!": lastJobVar, "$": pidVar}
+)
 
 // shell is shared with subshells, which are goroutines.
 type shell struct {
@@ -61,13 +65,20 @@ func newShell(name string, params []string, interactive bool) (s *shell, err err
 	open := interp.DefaultOpenHandler()
 	s.runner, err = interp.New(
 		interp.StdIO(os.Stdin, os.Stdout, os.Stderr), interp.Env(expand.ListEnviron(env...)),
-		interp.Interactive(interactive), interp.Params(params...), interp.CallHandler(s.beforeCall),
+		interp.Interactive(interactive), interp.CallHandler(s.beforeCall),
 		interp.ExecHandlers(func(interp.ExecHandlerFunc) interp.ExecHandlerFunc { return s.execute }),
 		interp.OpenHandler(func(ctx context.Context, path string, flag int, _ os.FileMode) (io.ReadWriteCloser, error) {
 			return open(ctx, path, flag, 0o666)
 		}))
+	if err != nil {
+		return nil, err
+	}
 	s.takeSignals()
-	return s, err
+	if err := s.runOwn(fmt.Sprintf("%s=%d", pidVar, os.Getpid())); err != nil {
+		return nil, err
+	}
+	// The options come last, so that -x and -a do not see that assignment.
+	return s, interp.Params(params...)(s.runner)
 }
 
 // prepare rewrites a program's jobs, and notes where each call stands. Text that
@@ -90,8 +101,8 @@ func (s *shell) prepare(program *syntax.File, whole bool) {
 				rewriteJob(node)
 			}
 		case *syntax.ParamExp:
-			if node.Param != nil && node.Param.Value == "!" {
-				node.Param.Value = lastJobVar
+			if node.Param != nil && standIns[node.Param.Value] != "" {
+				node.Param.Value, node.Short = standIns[node.Param.Value], false
 			}
 		case *syntax.Subshell, *syntax.CmdSubst:
 			mark(nested, node)
