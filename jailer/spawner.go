@@ -91,11 +91,14 @@ func (s spawner) serve(off layers, ready chan<- error) {
 		return // still locked, so the runtime ends the thread
 	}
 	for j := range s {
-		j.done <- j.run()
+		j.done <- j.run(off)
 	}
 }
 
-func (j *job) run() (err error) {
+func (j *job) run(off layers) (err error) {
+	if err := runSteps([]step{{"take a new session keyring", layerKeyring, newKeyring}}, off); err != nil {
+		return err
+	}
 	// The way back only lets go of what the caller lent. No later job depends on it.
 	if j.netNS >= 0 {
 		if err := unix.Setns(j.netNS, unix.CLONE_NEWNET); err != nil {
@@ -160,7 +163,6 @@ func prepareThread(off layers) error {
 		{"mount an empty root", layerMountNS, mountEmptyRoot},
 		{"leave the host's root", layerMountNS, leaveHostRoot},
 		{"hide the host's name", layerUTSNS, hideHostName},
-		{"leave the session keyring", layerKeyring, leaveKeyring},
 		{"set the security bits", 0, func() error { return unix.Prctl(unix.PR_SET_SECUREBITS, jailSecurebits, 0, 0, 0) }},
 		{"empty the inheritable and ambient capabilities", layerCapabilities, dropInheritable},
 		{"empty the capability bounding set", layerCapabilities, dropBounding},
@@ -231,9 +233,10 @@ func hideHostName() error {
 	return errors.Join(unix.Sethostname([]byte("jail")), unix.Setdomainname([]byte("(none)")))
 }
 
-// leaveKeyring is needed because possession of the session keyring, and so of
-// its keys, survives a change of user.
-func leaveKeyring() error {
+// newKeyring is needed because possession of the session keyring, and so of its
+// keys, survives a change of user. Each jail needs its own, or it would find what
+// the last one left there.
+func newKeyring() error {
 	_, err := unix.KeyctlInt(unix.KEYCTL_JOIN_SESSION_KEYRING, 0, 0, 0, 0)
 	if errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) {
 		return nil // no keyrings, or a container's filter refuses keyctl, to the jail as well
