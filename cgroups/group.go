@@ -30,6 +30,7 @@ var ErrNotOurs = errors.New("not a sandbox's cgroup")
 type Group struct {
 	path  string
 	dir   *os.File
+	inode uint64 // the kernel never gives it to another cgroup
 	hasIO bool
 
 	mu      sync.Mutex
@@ -100,7 +101,31 @@ func openGroup(dir string) (*Group, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cgroups: open %s: %w", dir, err)
 	}
-	return &Group{path: dir, dir: os.NewFile(uintptr(fd), dir)}, nil
+	var st unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("cgroups: stat %s: %w", dir, err)
+	}
+	return &Group{path: dir, dir: os.NewFile(uintptr(fd), dir), inode: st.Ino}, nil
+}
+
+// exists gives [fs.ErrNotExist] if the group is gone, even if another has its name.
+func (g *Group) exists() error {
+	var st unix.Stat_t
+	if err := unix.Lstat(g.path, &st); err != nil {
+		return err
+	}
+	if st.Ino != g.inode {
+		return fs.ErrNotExist
+	}
+	return nil
+}
+
+func (g *Group) rmdir() error {
+	if err := g.exists(); err != nil {
+		return err
+	}
+	return unix.Rmdir(g.path)
 }
 
 func (g *Group) fd() int { return int(g.dir.Fd()) }
@@ -140,10 +165,10 @@ func (g *Group) Remove() error {
 		return nil
 	}
 	defer func() { _ = g.close() }()
-	err := unix.Rmdir(g.path)
+	err := g.rmdir()
 	if errors.Is(err, unix.EBUSY) {
 		if err = g.killAndWait(); err == nil {
-			err = unix.Rmdir(g.path)
+			err = g.rmdir()
 		}
 	}
 	// ENODEV is what an open control file gives once another has removed the group.

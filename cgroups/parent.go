@@ -149,7 +149,7 @@ func prepare(group string, mayEmpty func(group string) bool) ([]string, error) {
 		available, err = manager.Controllers()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cgroups: %w", err)
+		return nil, fmt.Errorf("cgroups: %w", explain(err))
 	}
 	if m := missing(available); len(m) > 0 {
 		return nil, &HostError{Path: dir, Missing: m}

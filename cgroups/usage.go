@@ -45,10 +45,13 @@ func (g *Group) usage() (Usage, error) {
 		return Usage{}, err
 	}
 	m, err := manager.StatFiltered(cgroup2.StatCPU | cgroup2.StatMemory | cgroup2.StatMemoryEvents | cgroup2.StatPids | cgroup2.StatIO)
+	// The library goes by path, and reads a missing file as zeros.
+	if gone := g.exists(); gone != nil {
+		return Usage{}, gone
+	}
 	if err != nil {
 		return Usage{}, err
 	}
-	// The library reads a missing file as zeros. Only this field shows it.
 	if m.MemoryEvents == nil {
 		return Usage{}, fs.ErrNotExist
 	}
