@@ -30,3 +30,37 @@ func TestTheTighterLimitSetsThePace(t *testing.T) {
 		})
 	}
 }
+
+func TestEachLimitHasItsOwnAccount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := Limiter{BytesPerSecond: 1000, OpsPerSecond: 1000}
+		l.Charge(60, 0)
+		l.Charge(0, 60)
+		require.True(t, l.Admit(func() {}), "each has used 60 ms of its burst")
+	})
+}
+
+func TestIdleTimeBuysOnlyABurst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := Limiter{OpsPerSecond: 1000}
+		l.Charge(1, 0)
+		time.Sleep(time.Hour)
+		admitted := 0
+		for ; l.Admit(func() {}); admitted++ {
+			l.Charge(1, 0)
+		}
+		require.InDelta(t, 1000*burst.Seconds(), admitted, 1)
+	})
+}
+
+func TestARequestLargerThanTheBurstGoesAndIsPaidForAfterwards(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, woken, start := Limiter{BytesPerSecond: 1000}, make(chan time.Time), time.Now()
+		wake := func() { woken <- time.Now() }
+		require.True(t, l.Admit(wake))
+		l.Charge(1, 60_000)
+		require.False(t, l.Admit(wake))
+		require.Equal(t, time.Minute-burst, (<-woken).Sub(start))
+		require.True(t, l.Admit(wake))
+	})
+}

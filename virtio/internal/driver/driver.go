@@ -56,7 +56,7 @@ const (
 const (
 	LowSize  = 64 << 10
 	HighAddr = 1 << 32
-	HighSize = 64 << 20
+	HighSize = 128 << 20
 
 	ringSpace = 8 << 10
 )
