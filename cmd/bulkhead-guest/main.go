@@ -1,0 +1,17 @@
+// Command bulkhead-guest is the first process of every sandbox.
+//
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/bulkhead-vm/bulkhead/guest"
+)
+
+func main() {
+	fmt.Fprintln(os.Stderr, "bulkhead-guest:", guest.Run())
+	os.Exit(1)
+}

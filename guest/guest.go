@@ -1,0 +1,143 @@
+// Package guest is a sandbox's PID 1 and agent. It builds a container-like root,
+// and then runs commands and moves files for the engine.
+//
+// It trusts the host. It keeps itself alive through an unruly workload, but is no
+// security boundary: the workload is root, and the host trusts neither.
+package guest
+
+import (
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+)
+
+type agent struct {
+	workload  *workload
+	processes *processes
+	identity  *identity
+	volumes   []protocol.Volume
+}
+
+// Run boots the guest and serves the engine. It returns only if it cannot.
+func Run() error {
+	if os.Getpid() != 1 {
+		return fmt.Errorf("this program is a sandbox's first process, and is not meant to be run by hand")
+	}
+	host, err := dialHost(protocol.SetupPort)
+	if err != nil {
+		return err
+	}
+	conn := protocol.NewConn(host)
+	a, listener, err := boot(conn)
+	if err := conn.Send(protocol.Reply{Version: protocol.Version, Error: protocol.NewError(err)}); err != nil {
+		return err
+	}
+	if err != nil {
+		// The engine ends the machine once it has read why.
+		_, _, _ = conn.Next()
+		return err
+	}
+	_ = conn.Close()
+	for {
+		stream, err := accept(listener)
+		if err != nil {
+			return err
+		}
+		go a.serve(stream)
+	}
+}
+
+func boot(conn *protocol.Conn) (a *agent, listener *os.File, err error) {
+	var setup protocol.Setup
+	if err := conn.Receive(&setup); err != nil {
+		return nil, nil, err
+	}
+	a = &agent{volumes: setup.Volumes}
+	if err := enterRoot(setup.RootType); err != nil {
+		return nil, nil, err
+	}
+	if a.workload, err = newWorkload(); err != nil {
+		return nil, nil, err
+	}
+	if err := mountVolumes(setup.Volumes); err != nil {
+		return nil, nil, err
+	}
+	if err := setUpNetwork(setup.Network); err != nil {
+		return nil, nil, err
+	}
+	if a.identity, err = newIdentity(setup.Network); err != nil {
+		return nil, nil, err
+	}
+	if err := a.identity.assume(&setup.Identity); err != nil {
+		return nil, nil, err
+	}
+	if a.processes, err = newProcesses(a.workload); err != nil {
+		return nil, nil, err
+	}
+	listener, err = listen(protocol.AgentPort)
+	return a, listener, err
+}
+
+func (a *agent) serve(stream *os.File) {
+	conn := protocol.NewConn(stream)
+	defer conn.Close()
+	var r protocol.Request
+	if conn.Receive(&r) != nil {
+		return
+	}
+	var reply protocol.Reply
+	var err error
+	switch r.Op {
+	case protocol.OpFreeze:
+		err = a.workload.freeze()
+	case protocol.OpThaw:
+		if err = a.identity.assume(r.Identity); err == nil {
+			err = a.workload.thaw()
+		}
+	case protocol.OpFinish:
+		err = a.finish()
+	case protocol.OpUsage:
+		reply.Usage, err = usage()
+	case protocol.OpStart, protocol.OpAttach:
+		if err = a.processes.run(conn, &r); err == nil {
+			return
+		}
+	case protocol.OpInput, protocol.OpSignal, protocol.OpKill, protocol.OpResize:
+		err = a.processes.control(&r)
+	case protocol.OpProcesses:
+		err = a.processes.list(conn)
+	case protocol.OpDial:
+		if err = forward(conn, stream, &r); err == nil {
+			return
+		}
+	default:
+		reply.Entry, err = serveFiles(conn, &r)
+	}
+	reply.Error = protocol.NewError(err)
+	_ = conn.Send(reply) // there is nobody else to tell
+}
+
+func (a *agent) finish() error {
+	if err := a.workload.killAll(); err != nil {
+		return err
+	}
+	return freezeVolumes(a.volumes)
+}
+
+func usage() (*protocol.Usage, error) {
+	total, available, err := memoryInfo()
+	if err != nil {
+		return nil, err
+	}
+	var disk unix.Statfs_t
+	if err := unix.Statfs("/", &disk); err != nil {
+		return nil, err
+	}
+	return &protocol.Usage{
+		MemoryUsed: total - available, MemoryTotal: total,
+		DiskUsed: (disk.Blocks - disk.Bfree) * uint64(disk.Bsize), DiskTotal: disk.Blocks * uint64(disk.Bsize),
+	}, nil
+}

@@ -1,0 +1,132 @@
+package guest
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+)
+
+var eventKinds = []struct {
+	mask uint32
+	kind string
+}{
+	{unix.IN_CREATE | unix.IN_MOVED_TO, "create"},
+	{unix.IN_MODIFY, "write"},
+	{unix.IN_DELETE, "remove"},
+	{unix.IN_MOVED_FROM, "rename"},
+	{unix.IN_ATTRIB, "chmod"},
+}
+
+type watcher struct {
+	conn      *protocol.Conn
+	inotify   *os.File
+	root      string
+	recursive bool
+	folders   map[int32]string
+}
+
+// watch reports changes in a folder until the connection ends.
+func watch(conn *protocol.Conn, root string, recursive bool) error {
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		return os.NewSyscallError("inotify_init", err)
+	}
+	w := &watcher{conn, os.NewFile(uintptr(fd), "inotify"), root, recursive, map[int32]string{}}
+	defer w.inotify.Close()
+	if err := w.add(".", false); err != nil {
+		return err
+	}
+	if err := conn.Send(protocol.Reply{}); err != nil {
+		return err
+	}
+	go func() {
+		_, _, _ = conn.Next() // the host sends nothing more
+		_ = w.inotify.Close()
+	}()
+	buf := make([]byte, 4096)
+	for {
+		n, err := w.inotify.Read(buf)
+		for events := buf[:n]; err == nil && len(events) > 0; {
+			// struct inotify_event, from linux/inotify.h.
+			end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(events[12:])
+			err = w.handle(int32(binary.NativeEndian.Uint32(events)), binary.NativeEndian.Uint32(events[4:]),
+				unix.ByteSliceToString(events[unix.SizeofInotifyEvent:end]))
+			events = events[end:]
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// add watches a folder. What a new one holds already may have been missed, so
+// that is announced.
+func (w *watcher) add(folder string, announce bool) error {
+	mask := uint32(unix.IN_ONLYDIR)
+	for _, k := range eventKinds {
+		mask |= k.mask
+	}
+	path := filepath.Join(w.root, folder)
+	err := control(w.inotify, func(fd int) error {
+		wd, err := unix.InotifyAddWatch(fd, path, mask)
+		w.folders[int32(wd)] = folder
+		return err
+	})
+	var children []fs.DirEntry
+	if err == nil && w.recursive {
+		children, err = os.ReadDir(path)
+	}
+	if folder != "." && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("watch %s: %w", path, err)
+	}
+	for _, child := range children {
+		name := filepath.Join(folder, child.Name())
+		if announce {
+			err = w.send(name, "create")
+		}
+		if err == nil && child.IsDir() {
+			err = w.add(name, announce)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *watcher) handle(wd int32, mask uint32, name string) error {
+	folder := w.folders[wd]
+	switch {
+	case mask&unix.IN_Q_OVERFLOW != 0:
+		return fmt.Errorf("changes came faster than they were read: %w", unix.EOVERFLOW)
+	case mask&unix.IN_IGNORED != 0 && folder == ".":
+		return fmt.Errorf("the watched folder is gone: %w", unix.ENOENT)
+	case mask&unix.IN_IGNORED != 0:
+		delete(w.folders, wd)
+	}
+	for _, k := range eventKinds {
+		if mask&k.mask == 0 || name == "" {
+			continue
+		}
+		name = filepath.Join(folder, name)
+		if err := w.send(name, k.kind); err != nil || !w.recursive || k.kind != "create" || mask&unix.IN_ISDIR == 0 {
+			return err
+		}
+		return w.add(name, true)
+	}
+	return nil
+}
+
+func (w *watcher) send(name, kind string) error {
+	return w.conn.Send(protocol.Reply{Event: &protocol.Event{Name: protocol.Text(name), Kind: kind}})
+}
