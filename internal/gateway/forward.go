@@ -22,7 +22,7 @@ type exchange struct {
 	event   Event
 	header  http.Header // with the secrets in it
 	swap    swap
-	limited bool
+	limited bool // a rule or a secret may depend on the path
 }
 
 func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {

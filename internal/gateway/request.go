@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -33,6 +34,24 @@ func (s *session) finish() {
 	if s.transport != nil {
 		s.transport.CloseIdleConnections()
 	}
+}
+
+// A request is what rules look at in an HTTP request.
+type request struct {
+	name    string
+	port    uint16
+	secure  bool
+	methods []string // its own, then any that a server may take in its place
+	path    string
+}
+
+func (r request) decide(m *policy.Matcher) (d policy.Decision) {
+	for _, method := range slices.Backward(r.methods) {
+		if d = m.Request(r.name, r.port, method, r.path); !d.Allowed {
+			break
+		}
+	}
+	return d
 }
 
 // ServeHTTP decides on one request, and forwards it if it is allowed.
@@ -71,16 +90,12 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 	// Secrets are chosen before the grant exists, and the grant checks them
 	// again, so an update in between cannot let a withdrawn one out.
+	asked := request{s.name, s.addr.Port(), s.secure, append([]string{e.Method}, overrides(r.Header)...), e.Path}
 	x := &exchange{session: s, event: e, header: r.Header.Clone()}
-	x.swap = n.currentRules().swapSecrets(x.header, s.secure, e)
-	methods := append([]string{e.Method}, overrides(r.Header)...)
-	g := &grant{event: e, cut: s.cut, check: func(rules *Rules) (d policy.Decision) {
-		for _, method := range methods {
-			if d = rules.Request(s.name, s.addr.Port(), method, x.event.Path); !d.Allowed {
-				return d
-			}
-		}
-		if reason := x.swap.revoked(rules, x.event); reason != "" {
+	x.swap = n.currentRules().swapSecrets(x.header, asked)
+	g := &grant{event: e, cut: s.cut, check: func(rules *Rules) policy.Decision {
+		d := asked.decide(rules.matcher)
+		if reason := x.swap.revoked(rules, asked); d.Allowed && reason != "" {
 			return refusal(reason)
 		}
 		return d
@@ -97,7 +112,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer n.release(g)
 	e.Secrets, e.Withheld = x.swap.names()
 	n.audit.record(e.decided(d))
-	x.limited = d.Limited
+	x.limited = d.Limited || len(e.Secrets) > 0
 	x.forward(w, r)
 }
 
@@ -108,6 +123,8 @@ func (s *session) checkForm(r *http.Request) policy.Decision {
 		return refusal("CONNECT would open a tunnel that the gateway cannot inspect")
 	case !httpguts.ValidHeaderFieldName(r.Method) || strings.EqualFold(r.Method, policy.WebSocket):
 		return refusal("not an HTTP method")
+	case len(overrides(r.Header)) > 1 || slices.ContainsFunc(overrides(r.Header), func(m string) bool { return !httpguts.ValidHeaderFieldName(m) }):
+		return refusal("the request's method override is not one method")
 	case r.URL.Opaque != "" || strings.Contains(r.URL.RawQuery, " "):
 		return refusal("the request's target is malformed")
 	}
@@ -134,14 +151,11 @@ func cgiName(name string) string { return strings.ReplaceAll(strings.ToLower(nam
 
 // overrides returns the methods that a server may take in place of the real one.
 func overrides(h http.Header) (methods []string) {
-	seen := map[string]bool{}
 	for name, values := range h {
 		switch cgiName(name) {
 		case "x-http-method-override", "x-http-method", "x-method-override":
 			for _, v := range values {
-				if v = strings.ToUpper(v); !seen[v] {
-					seen[v], methods = true, append(methods, v)
-				}
+				methods = append(methods, strings.ToUpper(v))
 			}
 		}
 	}

@@ -126,10 +126,11 @@ func (s Secret) compile() (_ *secret, err error) {
 	return c, err
 }
 
-func (s *secret) boundTo(request Event, header string) bool {
-	return (len(s.headers) == 0 || slices.Contains(s.headers, header)) &&
-		s.hosts.Request(request.Host, request.Port, request.Method, request.Path).Allowed
+func (s *secret) boundTo(r request, header string) bool {
+	return r.secure && (len(s.headers) == 0 || slices.Contains(s.headers, header)) && r.decide(s.hosts).Allowed
 }
+
+func (s *secret) expired() bool { return !s.expires.IsZero() && !time.Now().Before(s.expires) }
 
 // A swap records what was done with the placeholders in one request.
 type swap struct {
@@ -147,7 +148,7 @@ type use struct {
 // swapSecrets replaces the placeholders in h whose secrets are bound to the
 // request. The others stay, since a client may carry its headers along a
 // redirect, and a placeholder is worth nothing.
-func (r *Rules) swapSecrets(h http.Header, secure bool, request Event) (s swap) {
+func (r *Rules) swapSecrets(h http.Header, request request) (s swap) {
 	if len(r.secrets) == 0 {
 		return s
 	}
@@ -157,21 +158,21 @@ func (r *Rules) swapSecrets(h http.Header, secure bool, request Event) (s swap) 
 			if header == "Authorization" && strings.EqualFold(scheme, "Basic") {
 				// This is how git and pip send a token.
 				if plain, err := base64.StdEncoding.DecodeString(encoded); err == nil {
-					if swapped := s.replace(r, string(plain), header, secure, request); swapped != string(plain) {
+					if swapped := s.replace(r, string(plain), header, request); swapped != string(plain) {
 						sent := base64.StdEncoding.EncodeToString([]byte(swapped))
 						values[i], s.undo = scheme+" "+sent, append(s.undo, sent, encoded)
 					}
 					continue
 				}
 			}
-			values[i] = s.replace(r, written, header, secure, request)
+			values[i] = s.replace(r, written, header, request)
 		}
 	}
 	return s
 }
 
 // replace makes one pass, so that a value is never itself searched.
-func (s *swap) replace(r *Rules, text, header string, secure bool, request Event) string {
+func (s *swap) replace(r *Rules, text, header string, request request) string {
 	var out strings.Builder
 	for s.refusal == "" {
 		at := strings.Index(text, placeholderPrefix)
@@ -182,7 +183,7 @@ func (s *swap) replace(r *Rules, text, header string, secure bool, request Event
 		text = text[at:]
 		read, write := placeholderPrefix, placeholderPrefix
 		if i := slices.IndexFunc(r.secrets, func(c *secret) bool { return strings.HasPrefix(text, c.placeholder) }); i >= 0 {
-			read, write = r.secrets[i].placeholder, s.choose(r.secrets[i], header, secure, request)
+			read, write = r.secrets[i].placeholder, s.choose(r.secrets[i], header, request)
 		}
 		out.WriteString(write)
 		text = text[len(read):]
@@ -191,15 +192,15 @@ func (s *swap) replace(r *Rules, text, header string, secure bool, request Event
 }
 
 // choose returns the secret's value or its placeholder.
-func (s *swap) choose(c *secret, header string, secure bool, request Event) string {
+func (s *swap) choose(c *secret, header string, request request) string {
 	switch {
 	case len(s.used)+len(s.withheld) == maxSwaps:
 		s.refusal = fmt.Sprintf("a request may hold at most %d placeholders", maxSwaps)
-	case !secure || !c.boundTo(request, header):
+	case !c.boundTo(request, header):
 		s.withheld = append(s.withheld, c.name)
-	case !c.expires.IsZero() && !time.Now().Before(c.expires):
+	case c.expired():
 		s.refusal = "the secret " + c.name + " has expired"
-	case strings.EqualFold(request.Method, http.MethodTrace) || strings.EqualFold(request.Method, "TRACK"):
+	case slices.ContainsFunc(request.methods, echoes):
 		s.refusal = "the server would echo the secret " + c.name
 	default:
 		s.used = append(s.used, use{c, header})
@@ -211,11 +212,17 @@ func (s *swap) choose(c *secret, header string, secure bool, request Event) stri
 	return c.placeholder
 }
 
+func echoes(method string) bool {
+	return strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK")
+}
+
 // revoked says why r no longer gives the request a secret that it holds, or "".
 // A new value alone revokes nothing, so rotating a secret breaks no download.
-func (s swap) revoked(r *Rules, request Event) string {
+func (s swap) revoked(r *Rules, request request) string {
 	for _, u := range s.used {
-		if !slices.ContainsFunc(r.secrets, func(c *secret) bool { return c.name == u.name && c.boundTo(request, u.header) }) {
+		if !slices.ContainsFunc(r.secrets, func(c *secret) bool {
+			return c.name == u.name && c.boundTo(request, u.header) && (c.expires.Equal(u.expires) || !c.expired())
+		}) {
 			return "the secret " + u.name + " was withdrawn"
 		}
 	}
