@@ -92,7 +92,12 @@ func decompress(r io.Reader) (io.ReadCloser, error) {
 	}
 	switch {
 	case has(0, "\x1f\x8b\x08"):
-		return gzip.NewReader(buffered)
+		member, err := gzip.NewReader(buffered)
+		if err != nil {
+			return nil, err
+		}
+		member.Multistream(false)
+		return io.NopCloser(&gzipMembers{member, buffered}), nil
 	case has(0, "\x28\xb5\x2f\xfd"), has(1, "\x2a\x4d\x18") && head[0]&0xf0 == 0x50: // or a skippable frame
 		d, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
 		if err != nil {
@@ -103,4 +108,33 @@ func decompress(r io.Reader) (io.ReadCloser, error) {
 		return nil, errors.New("xz and bzip2 are not supported; decompress the file first, or use gzip or zstd")
 	}
 	return io.NopCloser(buffered), nil
+}
+
+// gzipMembers reads one gzip member after another. As gzip(1) does, it accepts
+// zeros after a member, with which bsdtar pads what it writes to a pipe.
+type gzipMembers struct {
+	member *gzip.Reader
+	source *bufio.Reader
+}
+
+func (g *gzipMembers) Read(p []byte) (int, error) {
+	for {
+		n, err := g.member.Read(p)
+		if !errors.Is(err, io.EOF) {
+			return n, err
+		}
+		if n > 0 {
+			return n, nil
+		}
+		for next := byte(0); next == 0; {
+			if next, err = g.source.ReadByte(); err != nil {
+				return 0, err
+			}
+		}
+		_ = g.source.UnreadByte() // cannot fail after ReadByte
+		if err := g.member.Reset(g.source); err != nil {
+			return 0, err
+		}
+		g.member.Multistream(false)
+	}
 }

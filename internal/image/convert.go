@@ -12,6 +12,8 @@ import (
 	"os"
 	"strings"
 
+	"github.com/klauspost/compress/zstd"
+
 	"github.com/bulkhead-vm/bulkhead/internal/erofs"
 )
 
@@ -140,6 +142,8 @@ func unpack(ctx context.Context, t *tree, r io.Reader, kind tarKind) (string, er
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return "", damaged(fmt.Errorf("%w: %w", ErrTruncated, err))
+	case errors.Is(err, zstd.ErrWindowSizeExceeded), errors.Is(err, zstd.ErrDecoderSizeExceeded):
+		return "", fmt.Errorf("the zstd window is %w of %d bytes; compress with a smaller --long", ErrLimit, maxZstdWindow)
 	case errors.Is(err, tar.ErrHeader):
 		return "", fmt.Errorf("not a tar archive, or a damaged one: %w", err)
 	}

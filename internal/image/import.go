@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -34,7 +35,7 @@ func (s *Store) Import(ctx context.Context, path, name string, progress func(Pro
 }
 
 func (c *conversion) importPath(ctx context.Context, path string) (Info, error) {
-	f, err := os.Open(path)
+	f, err := openSource(ctx, path)
 	if err != nil {
 		return Info{}, err
 	}
@@ -53,6 +54,29 @@ func (c *conversion) importPath(ctx context.Context, path string) (Info, error) 
 		err = ctx.Err()
 	}
 	return info, err
+}
+
+// openSource opens path, and waits for a named pipe's writer only as long as ctx
+// lasts, which a blocking open(2) cannot do.
+func openSource(ctx context.Context, path string) (*os.File, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := f.SyscallConn()
+	if err == nil {
+		defer context.AfterFunc(ctx, func() { f.Close() })()
+		// A pipe that has never had a writer reads as empty, but does not poll as ready.
+		err = conn.Read(func(fd uintptr) bool {
+			ready, _ := retryEINTR(func() (int, error) { return unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0) })
+			return ready != 0
+		})
+	}
+	if err = cmp.Or(ctx.Err(), err); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
 }
 
 func (c *conversion) importFolder(ctx context.Context, path string) (Info, error) {

@@ -2,6 +2,7 @@ package image
 
 import (
 	"archive/tar"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -40,12 +41,13 @@ func (t *tree) apply(ctx context.Context, r io.Reader, kind tarKind) error {
 	t.fresh, t.pruned = map[dirent]struct{}{}, map[*erofs.Node]struct{}{}
 	defer func() { t.fresh, t.pruned = nil, nil }()
 	r = t.budget.meter(ctx, r, &t.budget.stream)
-	archive := tar.NewReader(r)
+	tail := &zeroTail{r: r}
+	archive := tar.NewReader(tail)
 	for {
-		before := t.budget.stream
+		tail.count = 0
 		h, err := archive.Next()
 		if errors.Is(err, io.EOF) {
-			if kind == plainTar && t.budget.stream-before < tarBlock {
+			if kind == plainTar && tail.count < 2*tarBlock {
 				return io.ErrUnexpectedEOF
 			}
 			_, err = io.Copy(io.Discard, r)
@@ -58,6 +60,24 @@ func (t *tree) apply(ctx context.Context, r io.Reader, kind tarKind) error {
 			return fmt.Errorf("entry %.200q: %w", h.Name, err)
 		}
 	}
+}
+
+// zeroTail counts the zeros with which the bytes read so far end. archive/tar
+// does not say whether it met the end marker or ran out between two headers.
+type zeroTail struct {
+	r     io.Reader
+	count int
+}
+
+func (z *zeroTail) Read(p []byte) (int, error) {
+	n, err := z.r.Read(p)
+	end := p[max(n-2*tarBlock, 0):n]
+	rest := bytes.TrimRight(end, "\x00")
+	if len(rest) > 0 {
+		z.count = 0
+	}
+	z.count += len(end) - len(rest)
+	return n, err
 }
 
 func (t *tree) applyEntry(ctx context.Context, h *tar.Header, content io.Reader, kind tarKind) error {

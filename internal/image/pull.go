@@ -64,7 +64,7 @@ func (c *conversion) pull(ctx context.Context) (Info, error) {
 
 // registry is one repository, reached with the OCI distribution API.
 type registry struct {
-	client     *http.Client
+	client     *http.Client // nil until the registry has answered
 	host       string
 	prefix     string // of every URL
 	retryDelay time.Duration
@@ -86,16 +86,15 @@ func (c *conversion) connect(ctx context.Context, base http.RoundTripper) (*regi
 		return nil, fmt.Errorf("read Docker's credential config: %w", err)
 	}
 	r := &registry{host: c.ref.host, prefix: "https://" + c.ref.host + "/v2/" + c.ref.repository, retryDelay: c.store.retryDelay}
-	// The transport changes the scheme to the one on which the registry answered.
-	rt, err := transport.NewWithContext(ctx, host, auth, transport.NewUserAgent(g, "bulkhead"), []string{repo.Scope(transport.PullScope)})
-	if err != nil {
-		if ctx.Err() != nil {
-			return nil, ctx.Err()
+	scopes := []string{repo.Scope(transport.PullScope)}
+	return r, r.retry(ctx, func() error {
+		// The transport changes the scheme to the one on which the registry answered.
+		rt, err := transport.NewWithContext(ctx, host, auth, transport.NewUserAgent(g, "bulkhead"), scopes)
+		if err == nil {
+			r.client = &http.Client{Transport: rt}
 		}
-		return nil, r.explain(err)
-	}
-	r.client = &http.Client{Transport: rt}
-	return r, nil
+		return err
+	})
 }
 
 func (r *registry) openManifest(ctx context.Context, d descriptor) (io.ReadCloser, error) {
@@ -126,30 +125,45 @@ func (r *registry) openBlob(ctx context.Context, d descriptor) (io.ReadCloser, e
 	return dl, nil
 }
 
-// do returns a successful response, and retries what may pass.
-func (r *registry) do(req *http.Request) (*http.Response, error) {
-	for try := 0; ; try++ {
-		resp, err := r.client.Do(req.Clone(req.Context()))
-		if err == nil {
-			if err = transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err == nil {
-				return resp, nil
-			}
+// do returns a successful response.
+func (r *registry) do(req *http.Request) (resp *http.Response, err error) {
+	err = r.retry(req.Context(), func() (err error) {
+		if resp, err = r.client.Do(req.Clone(req.Context())); err != nil { //nolint:bodyclose // the caller does
+			return err
+		}
+		if err = transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err != nil {
 			resp.Body.Close()
 		}
-		if try == maxRetries || !mayPass(err) {
-			return nil, r.explain(err)
+		return err
+	})
+	return resp, err
+}
+
+// retry calls attempt again after a failure that may pass.
+func (r *registry) retry(ctx context.Context, attempt func() error) error {
+	for try := 0; ; try++ {
+		err := attempt()
+		switch {
+		case err == nil:
+			return nil
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case try == maxRetries || !r.mayPass(err):
+			return r.explain(err)
 		}
-		if err := sleep(req.Context(), r.retryDelay<<try); err != nil {
-			return nil, err
+		if err := sleep(ctx, r.retryDelay<<try); err != nil {
+			return err
 		}
 	}
 }
 
-func mayPass(err error) bool {
+// mayPass is true of a busy registry, and of network failures once the registry
+// has answered. Before that they more likely mean a mistyped name.
+func (r *registry) mayPass(err error) bool {
 	if refusal, ok := errors.AsType[*transport.Error](err); ok {
 		return refusal.StatusCode >= 500 || refusal.StatusCode == http.StatusTooManyRequests
 	}
-	return !errors.Is(err, errPlainHTTP) && !errors.Is(err, ErrLimit)
+	return r.client != nil && !errors.Is(err, errPlainHTTP) && !errors.Is(err, ErrLimit)
 }
 
 func (r *registry) explain(err error) error {

@@ -18,7 +18,7 @@ var (
 
 // guard lies under every request of a pull, redirects and token requests too.
 // go-containerregistry alone would fall back to plain HTTP for private addresses
-// and .local names, wait for ever, and read replies of any size into memory.
+// and .local names, wait for ever, and drain a reply that never ends.
 type guard struct {
 	next     http.RoundTripper
 	loopback bool // the registry is
