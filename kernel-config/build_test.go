@@ -84,6 +84,7 @@ func TestBuildLaysTheConfigurationOverTinyconfig(t *testing.T) {
 		assert.Contains(t, kernel, line+"\n")
 	}
 	assert.NotContains(t, kernel, "CONFIG_SMP is not set")
+	assert.True(t, strings.HasPrefix(kernel, "CONFIG_TINY=y\n"), "our options must come last, to win a choice")
 	assert.Regexp(t, `^Unpacking .*\nConfiguring .*\nCompiling .*\n  3 files after`, progress.String())
 	assert.NoDirExists(t, filepath.Join(opts.CacheDir, "build"))
 }

@@ -42,13 +42,15 @@ func (t *tree) configure(ctx context.Context, config string) error {
 	if err != nil {
 		return err
 	}
-	merged, err := t.makeConfig(ctx, "tinyconfig")
+	base, err := t.makeConfig(ctx, "tinyconfig")
 	if err != nil {
 		return err
 	}
-	wanted.adaptTo(merged)
-	maps.Copy(merged, wanted)
-	if err := os.WriteFile(filepath.Join(t.dir, ".config"), []byte(merged.String()), 0o644); err != nil {
+	wanted.adaptTo(base)
+	maps.DeleteFunc(base, func(name, _ string) bool { return wanted[name] != "" })
+	// Ours go last: of two members of one choice, Kconfig takes the later.
+	merged := base.String() + wanted.String()
+	if err := os.WriteFile(filepath.Join(t.dir, ".config"), []byte(merged), 0o644); err != nil {
 		return err
 	}
 	final, err := t.makeConfig(ctx, "olddefconfig")
