@@ -138,7 +138,7 @@ func (r *rule) deniesMethod(method string) bool {
 
 // Resolved decides whether the gateway may dial dst, an address of name.
 func (m *Matcher) Resolved(name string, dst Destination) Decision {
-	d := m.Connect(name, dst.port)
+	d, allows, _ := m.connect(name, dst.port)
 	if !d.Allowed {
 		return d
 	}
@@ -154,6 +154,7 @@ func (m *Matcher) Resolved(name string, dst Destination) Decision {
 	if private {
 		remedy = NameRule(name, dst.port)
 		remedy.Internal, remedy.PassThrough = true, d.PassThrough
+		remedy.Methods, remedy.Paths = allows[0].Methods, allows[0].Paths
 	}
 	return deniedByDefault(fmt.Sprintf("the name resolves to a %s address", dst.class), remedy)
 }

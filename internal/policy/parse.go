@@ -94,8 +94,9 @@ func (r *Rule) parseTarget(s string, deny bool) (err error) {
 	if strings.Contains(s, "?") {
 		return errors.New("a rule cannot limit the query; remove it")
 	}
-	if authority, _, _ := strings.Cut(s, "/"); strings.Contains(authority, "@") {
-		return errors.New("a rule takes no user name or password; remove them, and use --secret")
+	// A password may hold a slash, and a path may hold an @, as npm's do.
+	if before, _, ok := strings.Cut(s, "@"); ok && !isHostAndPath(before) {
+		return errors.New("a rule takes no user name or password; remove them, and use a secret")
 	}
 	if r.Host, s, err = cutHost(s, implied != 0); err != nil {
 		return err
@@ -113,6 +114,15 @@ func (r *Rule) parseTarget(s string, deny bool) (err error) {
 		r.Ports = []PortRange{{First: implied}}
 	}
 	return err
+}
+
+func isHostAndPath(s string) bool {
+	authority, _, hasPath := strings.Cut(s, "/")
+	if _, ports, ok := strings.Cut(authority, ":"); ok && hasPath {
+		_, err := parsePorts(ports)
+		return err == nil
+	}
+	return hasPath
 }
 
 // cutHost splits s after its host. The rest is empty or starts with : or /.
