@@ -31,17 +31,18 @@ type world struct {
 	t  testing.TB
 	ca *authority
 
-	mu      sync.Mutex
-	records map[string][]string // names that are not at sharedAddr
-	servers map[string]string   // from "tcp LABEL:PORT" to a loopback address
-	lookups []string
-	dials   []string
+	mu       sync.Mutex
+	fallback string // the address of a name with no record
+	records  map[string][]string
+	servers  map[string]string // from "tcp LABEL:PORT" to a loopback address
+	lookups  []string
+	dials    []string
 }
 
 func newWorld(t testing.TB) *world {
 	ca, err := openAuthority(t.TempDir())
 	require.NoError(t, err)
-	return &world{t: t, ca: ca, records: map[string][]string{}, servers: map[string]string{}}
+	return &world{t: t, ca: ca, fallback: sharedAddr, records: map[string][]string{}, servers: map[string]string{}}
 }
 
 func (w *world) LookupNetIP(_ context.Context, _, name string) (addrs []netip.Addr, _ error) {
@@ -50,7 +51,7 @@ func (w *world) LookupNetIP(_ context.Context, _, name string) (addrs []netip.Ad
 	w.lookups = append(w.lookups, name)
 	records, listed := w.records[strings.TrimSuffix(name, ".")]
 	if !listed {
-		records = []string{sharedAddr}
+		records = []string{w.fallback}
 	}
 	for _, r := range records {
 		addrs = append(addrs, netip.MustParseAddr(r))
