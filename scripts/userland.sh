@@ -9,7 +9,7 @@ export CGO_ENABLED=0
 key=$({
 	go version
 	cat scripts/userland.sh
-	find guest/userland -type f ! -name '*_test.go' -print0 | sort -z | xargs -0 sha256sum
+	find guest/userland -type f ! -name '*_test.go' ! -name '*.md' -print0 | sort -z | xargs -0 sha256sum
 } | digest)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/bulkhead/userland
 busybox=$cache/$key

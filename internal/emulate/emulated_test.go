@@ -105,6 +105,7 @@ func TestEmulatedStreamsAreExactAndSeparate(t *testing.T) {
 func TestEmulatedHostHasWhatSandboxesNeed(t *testing.T) {
 	h := newHost(t, "--", "sh", "-ec", `
 		test -c /dev/kvm; test -c /dev/net/tun; modprobe nf_tables; unshare --user --net true
+		losetup --find >/dev/null
 		for name in cpu memory pids; do grep -qw $name /sys/fs/cgroup/cgroup.controllers; done
 		ls /sys/class/net; id -u; pwd -P
 		printf '%s|' "$@" "$WORD" "$BULKHEAD_EMULATED" "${BULKHEAD_CLOCK-none}"`,

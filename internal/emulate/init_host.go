@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -113,7 +114,36 @@ func configure(j job) error {
 		os.NewSyscallError("sethostname", unix.Sethostname([]byte(j.Hostname))),
 		os.NewSyscallError("settimeofday", unix.Settimeofday(new(unix.NsecToTimeval(j.Now.UnixNano())))),
 		os.NewSyscallError("setrlimit", syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1024, Max: 512 << 10})),
+		makeStaticNodes(),
 		raiseLoopback())
+}
+
+// makeStaticNodes makes the devices, such as /dev/loop-control, whose first use
+// loads their module. depmod lists them as "loop loop-control c10:237".
+func makeStaticNodes() error {
+	list, err := findFirst("/lib/modules", "*/modules.devname")
+	if err != nil {
+		return err
+	}
+	text, err := os.ReadFile(list)
+	if err != nil {
+		return err
+	}
+	for line := range strings.Lines(string(text)) {
+		var module, name string
+		var major, minor uint32
+		if _, err := fmt.Sscanf(line, "%s %s c%d:%d", &module, &name, &major, &minor); err != nil {
+			continue
+		}
+		path := filepath.Join("/dev", name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mknod(path, unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, unix.EEXIST) {
+			return os.NewSyscallError("mknod "+path, err)
+		}
+	}
+	return nil
 }
 
 func raiseLoopback() error {
