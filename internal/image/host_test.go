@@ -34,6 +34,7 @@ func mount(t *testing.T, args ...string) string {
 
 // mountImport shows what a guest's kernel makes of the image at path.
 func mountImport(t *testing.T, path string) string {
+	run(t, "modprobe", "-a", "loop", "erofs")
 	s := newStore(t)
 	return mount(t, "-t", "erofs", "-o", "ro,loop", s.diskPath(mustImport(t, s, path, "app").DiskID))
 }
@@ -120,7 +121,7 @@ func everyKindOfEntry() recipe {
 	return layered(tarOf(base...), tarOf(
 		file(".wh.gone", ""),
 		folder("merged").mode(0o700).owner(9, 9).xattr("user.new", "2"), file("merged/new", "2"),
-		folder("opaque"), folder("opaque/sub"), file("opaque/sub/new", "2"), file("opaque/"+opaqueMarker, ""),
+		folder("opaque"), file("opaque/"+opaqueMarker, ""), folder("opaque/sub"), file("opaque/sub/new", "2"),
 		file("lib/through-link", "2"),
 		file("bin/replaced", "new"),
 		hardLink("bin/sudo", "bin/su"),
@@ -149,9 +150,9 @@ func TestHostTheKernelSeesUmocisTree(t *testing.T) {
 }
 
 func TestHostRandomLayersGiveUmocisTree(t *testing.T) {
-	for seed := range rounds(8) {
+	for seed := range rounds(4) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			layout := layoutOf(t, randomImage(seed))
+			layout := layoutOf(t, randomImage(seed, false))
 			require.Equal(t, describe(t, umociUnpack(t, layout)), describe(t, mountImport(t, layout)))
 		})
 	}

@@ -93,7 +93,9 @@ func TestAttributesOfTheBuildHostAreLeftOut(t *testing.T) {
 
 // randomImage draws layers over few names, so that their entries collide. A layer
 // lists each folder before what it holds, and no path twice, as builders do.
-func randomImage(seed uint64) recipe {
+// After an opaque marker that is not first in its folder, umoci leaves the time of
+// unpacking on the folders that it prunes, so lateMarkers rules out comparing times.
+func randomImage(seed uint64, lateMarkers bool) recipe {
 	random := rand.New(rand.NewPCG(seed, 0))
 	dress := func(e entry) entry {
 		e = e.mode(0o700|random.Int64N(0o10000)).owner(random.IntN(3), random.IntN(3)).
@@ -109,7 +111,7 @@ func randomImage(seed uint64) recipe {
 		var files []string
 		var fill func(dir string)
 		fill = func(dir string) {
-			for _, i := range random.Perm(5) {
+			for place, i := range random.Perm(5) {
 				name := path.Join(dir, fmt.Sprint(i))
 				switch kind := random.IntN(16); {
 				case kind < 7 && strings.Count(name, "/") < 2:
@@ -123,7 +125,7 @@ func randomImage(seed uint64) recipe {
 					entries = append(entries, hardLink(name, files[random.IntN(len(files))]))
 				case kind == 11:
 					entries = append(entries, file(path.Join(dir, fmt.Sprint(whiteoutPrefix, i)), ""))
-				case kind == 12 && i == 0:
+				case kind >= 14 && (lateMarkers && i == 0 || !lateMarkers && place == 0):
 					entries = append(entries, file(path.Join(dir, opaqueMarker), ""))
 				}
 			}
@@ -145,7 +147,7 @@ func rounds(usual uint64) uint64 {
 func TestRandomLayersGiveUmocisFiles(t *testing.T) {
 	for seed := range rounds(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			s, layout, bundle := newStore(t), layoutOf(t, randomImage(seed)), t.TempDir()
+			s, layout, bundle := newStore(t), layoutOf(t, randomImage(seed, true)), t.TempDir()
 			run(t, "umoci", "unpack", "--rootless", "--image", layout, bundle)
 			mustImport(t, s, layout, "app")
 			require.Equal(t, readFolder(t, bundle+"/rootfs"), contents(t, s, "app"))
