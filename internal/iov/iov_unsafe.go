@@ -35,12 +35,12 @@ func (r Range) Cut(n int) (head, tail Range) {
 
 // each calls f on r's pieces, in order, until it returns false.
 func (r Range) each(f func([]byte) bool) {
+	skip, left := r.Skip, r.Len
 	for _, p := range r.Parts {
-		skip := min(r.Skip, len(p))
-		r.Skip -= skip
-		p = p[skip:]
-		p = p[:min(len(p), r.Len)]
-		r.Len -= len(p)
+		skipped := min(skip, len(p))
+		p = p[skipped:]
+		p = p[:min(len(p), left)]
+		skip, left = skip-skipped, left-len(p)
 		if len(p) > 0 && !f(p) {
 			return
 		}
