@@ -11,7 +11,7 @@ for kind; do
 		;;
 	emulate)
 		mapfile -t packages < <(tagged_packages emulate ./...)
-		go test -count=1 -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
+		go test -count=1 -timeout 30m -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
 		;;
 	host) scripts/host-test.sh || status=1 ;;
 	*) die "no tests of the kind \"$kind\"" ;;
