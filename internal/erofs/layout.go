@@ -67,7 +67,8 @@ func newLayout(root *Node, firstFree int64) (*layout, error) {
 		}
 		offset = l.place(&l.inodes[i], size, offset)
 	}
-	l.endBlock = l.metaBlock + blocksFor(offset)
+	// fsck.erofs 1.5 reads an attribute header after the last inode, even if it has none.
+	l.endBlock = l.metaBlock + blocksFor(offset+xattrHeaderSize)
 	if l.endBlock > maxBlocks {
 		return nil, errTooLarge
 	}

@@ -154,3 +154,15 @@ func TestWhatTheFormatCannotHoldIsRefused(t *testing.T) {
 		require.ErrorIs(t, err, want)
 	}
 }
+
+func TestInodesThatEndWithABlockPassFsck(t *testing.T) {
+	dir := t.TempDir()
+	// One of these counts puts the last inode at the very end of a block.
+	for count := 45; count < 55; count++ {
+		w, root := newDisk(t, dir), folder(map[string]*Node{})
+		for i := range count {
+			root.Children[fmt.Sprintf("%04d", i)] = file(t, w, "")
+		}
+		requireRoundTrip(t, w, root, nil)
+	}
+}
