@@ -51,6 +51,8 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 			if p.Out.Host = x.name; strings.Contains(r.Host, ":") {
 				p.Out.Host = x.hostPort()
 			}
+			// A server that expects no body may read one as a further request.
+			p.Out.Close = r.ContentLength != 0 && r.Method != http.MethodPost && r.Method != http.MethodPut && r.Method != http.MethodPatch
 		},
 		ModifyResponse: func(response *http.Response) error {
 			response.Header.Del("Alt-Svc") // It offers HTTP/3, which is not carried.
@@ -95,6 +97,9 @@ func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 			status = http.StatusBadGateway
 		} else if e.Rule == RuleLimit {
 			status = http.StatusTooManyRequests
+		}
+		if r.ProtoMajor == 1 {
+			w.Header().Set("Connection", "close") // useForwardProxy would repeat this answer.
 		}
 		explain(w, status, e)
 		return

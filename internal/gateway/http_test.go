@@ -106,6 +106,22 @@ func TestOddRequestsStayOnTheirName(t *testing.T) {
 	}
 }
 
+func TestAMalformedRequestIsAudited(t *testing.T) {
+	b := newWorld(t).box("allow example.com")
+	assert.Equal(t, 400, status(t, b.dial("example.com:80"), "GET / HTTP/1.1\r\nno colon\r\n\r\n"))
+	assert.Contains(t, b.await(KindRequest, false).Reason, "malformed")
+}
+
+func TestAGetWithABodyIsTheLastOnItsUpstreamConnection(t *testing.T) {
+	w := newWorld(t)
+	requests := w.serve(greet)
+	b := w.box("allow example.com")
+	for method, last := range map[string]bool{"GET": true, "POST": false} {
+		assert.Equal(t, 200, status(t, b.dial("example.com:80"), method+" / HTTP/1.1\r\nHost: example.com\r\nContent-Length: 1\r\n\r\nx"))
+		assert.Equal(t, last, (<-requests).Close, method)
+	}
+}
+
 func TestAReadOnlyHostExplainsWhatItRefuses(t *testing.T) {
 	eachVersion(t, func(t *testing.T, version int) {
 		w := newWorld(t)

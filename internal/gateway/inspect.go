@@ -146,11 +146,16 @@ func (f *flow) serveHTTP(c net.Conn, secure bool) {
 		ConnState: func(_ net.Conn, state http.ConnState) {
 			if state == http.StateClosed || state == http.StateHijacked {
 				_ = l.Close()
+			} else {
+				s.unseen.Store(state == http.StateActive)
 			}
 		},
 	}
 	_ = server.Serve(l)
 	s.finish()
+	if s.unseen.Load() && f.ctx.Err() == nil {
+		f.network.audit.record(f.event(KindRequest).decided(refusal("the request is malformed, incomplete or too large to read")))
+	}
 }
 
 // A oneListener accepts one connection that already exists.

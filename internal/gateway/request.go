@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/net/http/httpguts"
 
@@ -18,6 +19,7 @@ import (
 type session struct {
 	*flow
 	secure bool
+	unseen atomic.Bool // a request has begun, and net/http has not passed it on
 
 	once      sync.Once
 	transport *http.Transport
@@ -61,6 +63,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if s.over {
 		return
 	}
+	s.unseen.Store(false)
 	n := s.network
 	e := s.event(KindRequest)
 	e.Method, e.Path = r.Method, r.URL.EscapedPath()
