@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/dns/dnsmessage"
@@ -263,8 +264,13 @@ func (b *box) update(file string, secrets ...Secret) {
 // await returns the next event of a kind and a verdict.
 func (b *box) await(kind Kind, allowed bool) Event {
 	for {
-		if e := <-b.events; e.Kind == kind && e.Allowed == allowed {
-			return e
+		select {
+		case e := <-b.events:
+			if e.Kind == kind && e.Allowed == allowed {
+				return e
+			}
+		case <-time.After(time.Minute):
+			b.t.Fatalf("no %s event with allowed=%t", kind, allowed)
 		}
 	}
 }

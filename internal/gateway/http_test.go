@@ -173,7 +173,7 @@ func duplex(w http.ResponseWriter, r *http.Request) {
 // stream starts an exchange with duplex.
 func stream(t *testing.T, c *http.Client, url string, headers ...string) (*io.PipeWriter, *http.Response) {
 	body, send := io.Pipe()
-	r, err := http.NewRequestWithContext(t.Context(), "POST", url, body)
+	r, err := http.NewRequestWithContext(t.Context(), http.MethodPost, url, body)
 	require.NoError(t, err)
 	r.Header.Set("Te", "trailers")
 	for i := 0; i < len(headers); i += 2 {
