@@ -189,6 +189,9 @@ func (t *processes) control(r *protocol.Request) error {
 	if t.byPID[p.pid] != p {
 		return fmt.Errorf("process %d: %w", p.id, unix.ESRCH)
 	}
+	if r.All {
+		return unix.Kill(-p.pid, unix.Signal(r.Signal))
+	}
 	return unix.Kill(p.pid, unix.Signal(r.Signal))
 }
 

@@ -56,7 +56,7 @@ func (m *Machine) Boot(kernel *os.File, arguments string) error {
 	if len(cmdline) > maxCmdline || strings.ContainsRune(cmdline, 0) {
 		return fmt.Errorf("the kernel's command line has a NUL or more than %d bytes", maxCmdline)
 	}
-	entry, err := m.memory.loadKernel(kernel)
+	entry, err := m.memory.loadKernel(int(kernel.Fd()))
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/bulkhead-vm/bulkhead/internal/iov"
 	"github.com/bulkhead-vm/bulkhead/internal/layer"
@@ -30,7 +29,7 @@ type segment struct{ offset, addr, fileSize, memorySize uint64 }
 
 // loadKernel puts an ELF kernel in memory and returns its entry point. Whole
 // pages are mapped, not copied, so that all guests share those they only read.
-func (m *memory) loadKernel(kernel *os.File) (entry uint64, err error) {
+func (m *memory) loadKernel(kernel int) (entry uint64, err error) {
 	entry, segments, err := parseKernel(kernel, uint64(len(m.low())))
 	if err != nil {
 		return 0, err
@@ -58,7 +57,7 @@ func (m *memory) loadKernel(kernel *os.File) (entry uint64, err error) {
 }
 
 // parseKernel returns the segments that have content, all within ram bytes.
-func parseKernel(kernel *os.File, ram uint64) (entry uint64, segments []segment, err error) {
+func parseKernel(kernel int, ram uint64) (entry uint64, segments []segment, err error) {
 	le := binary.LittleEndian
 	header := make([]byte, elfHeaderSize)
 	if err := readKernel(kernel, header, 0); err != nil {
@@ -99,8 +98,8 @@ func parseKernel(kernel *os.File, ram uint64) (entry uint64, segments []segment,
 
 const maxKernelFile = 4 << 30
 
-func readKernel(kernel *os.File, p []byte, offset uint64) error {
-	err := iov.All([][]byte{p}).ReadAt(int(kernel.Fd()), int64(min(offset, 2*maxKernelFile)))
+func readKernel(kernel int, p []byte, offset uint64) error {
+	err := iov.All([][]byte{p}).ReadAt(kernel, int64(min(offset, 2*maxKernelFile)))
 	if errors.Is(err, io.ErrUnexpectedEOF) {
 		return fmt.Errorf("%w: the file is truncated", ErrKernel)
 	}

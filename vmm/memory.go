@@ -3,7 +3,6 @@ package vmm
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -57,18 +56,18 @@ func (m *Machine) Release(free []byte) {
 
 // MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
 // oldest first, wherever they cover it. The pages are shared until written. The
-// files may be closed afterwards, but must never change.
+// descriptors may be closed afterwards, but the files must never change.
 //
 // Mapping the layer just written starts the next one afresh. Until then,
 // WriteLayer can be tried again. If mapping fails half way, the machine ends.
-func (m *Machine) MapLayers(files ...*os.File) error {
+func (m *Machine) MapLayers(files ...int) error {
 	if err := m.checkPaused(); err != nil {
 		return err
 	}
 	tables := make([][]layer.Extent, len(files))
 	for i, f := range files {
 		var err error
-		if tables[i], err = layer.ReadTable(int(f.Fd()), m.memory.size()); err != nil {
+		if tables[i], err = layer.ReadTable(f, m.memory.size()); err != nil {
 			return fmt.Errorf("memory: %w", err)
 		}
 		if len(tables[i]) > layer.MaxMappings {
@@ -90,7 +89,7 @@ func (m *Machine) MapLayers(files ...*os.File) error {
 // WriteLayer writes to the empty file out what has changed in a paused machine's
 // memory since it was made, or since MapLayers. pagemap is this process's
 // /proc/self/pagemap.
-func (m *Machine) WriteLayer(out, pagemap *os.File) error {
+func (m *Machine) WriteLayer(out, pagemap int) error {
 	if err := m.checkPaused(); err != nil {
 		return err
 	}
@@ -110,11 +109,10 @@ func (m *Machine) WriteLayer(out, pagemap *os.File) error {
 		gap = 256 << 10
 	}
 	extents := layer.Coalesce(changed, gap, layer.MaxMappings)
-	fd := int(out.Fd())
 	for _, e := range layer.Intersect(extents, layer.Union(changed, m.memory.layered)) {
-		if err := layer.WriteSparse(fd, m.memory.data[e.Start:e.End], e.Start); err != nil {
+		if err := layer.WriteSparse(out, m.memory.data[e.Start:e.End], e.Start); err != nil {
 			return fmt.Errorf("write guest memory: %w", err)
 		}
 	}
-	return layer.WriteTable(fd, m.memory.size(), extents)
+	return layer.WriteTable(out, m.memory.size(), extents)
 }

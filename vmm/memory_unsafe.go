@@ -3,7 +3,6 @@ package vmm
 import (
 	"encoding/binary"
 	"fmt"
-	"os"
 	"runtime"
 	"unsafe"
 
@@ -15,9 +14,9 @@ import (
 
 func addressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
-// mapOver replaces whole pages with a private view of f.
-func mapOver(pages []byte, f *os.File, offset int64) error {
-	_, err := unix.MmapPtr(int(f.Fd()), offset, unsafe.Pointer(&pages[0]), uintptr(len(pages)),
+// mapOver replaces whole pages with a private view of fd.
+func mapOver(pages []byte, fd int, offset int64) error {
+	_, err := unix.MmapPtr(fd, offset, unsafe.Pointer(&pages[0]), uintptr(len(pages)),
 		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_NORESERVE)
 	if err != nil {
 		return fmt.Errorf("map a file into guest memory: %w", err)
@@ -44,7 +43,7 @@ type pageRegion struct{ start, end, categories uint64 }
 
 // writtenPages returns the parts of data that are anonymous. It fails with
 // ENOTTY before Linux 6.7.
-func writtenPages(pagemap *os.File, data []byte) (written []layer.Extent, err error) {
+func writtenPages(pagemap int, data []byte) (written []layer.Extent, err error) {
 	regions := make([]pageRegion, 512)
 	var pinner runtime.Pinner // the kernel gets the address as a number
 	pinner.Pin(&regions[0])
@@ -58,7 +57,7 @@ func writtenPages(pagemap *os.File, data []byte) (written []layer.Extent, err er
 		categoryAnyOfMask: pageIsPresent | pageIsSwapped,
 	}
 	for arg.start < arg.end {
-		n, _, errno := unix.Syscall(unix.SYS_IOCTL, pagemap.Fd(), pagemapScan, uintptr(unsafe.Pointer(&arg)))
+		n, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(pagemap), pagemapScan, uintptr(unsafe.Pointer(&arg)))
 		if errno != 0 {
 			return nil, errno
 		}
@@ -72,12 +71,12 @@ func writtenPages(pagemap *os.File, data []byte) (written []layer.Extent, err er
 
 // writtenPagesSlowly reads an entry for each page, as described in Linux's
 // Documentation/admin-guide/mm/pagemap.rst. It also counts the shared zero page.
-func writtenPagesSlowly(pagemap *os.File, data []byte) (written []layer.Extent, err error) {
+func writtenPagesSlowly(pagemap int, data []byte) (written []layer.Extent, err error) {
 	const file, swapped, present = 1 << 61, 1 << 62, 1 << 63
 	buf := make([]byte, 32<<10)
 	for at, size := int64(0), int64(len(data)); at < size; {
 		entries := buf[:min(int64(len(buf)), (size-at)/pageSize*8)]
-		if err := iov.All([][]byte{entries}).ReadAt(int(pagemap.Fd()), (int64(addressOf(data))+at)/pageSize*8); err != nil {
+		if err := iov.All([][]byte{entries}).ReadAt(pagemap, (int64(addressOf(data))+at)/pageSize*8); err != nil {
 			return nil, err
 		}
 		for ; len(entries) > 0; entries, at = entries[8:], at+pageSize {

@@ -87,7 +87,8 @@ const (
 	OpAttach Op = "attach"
 	// OpInput writes Input to Process, and closes its input if All is set.
 	OpInput Op = "input"
-	// OpSignal sends Signal to Process, and OpKill ends all that it started too.
+	// OpSignal sends Signal to Process, or with All to its group. OpKill ends
+	// all that it started.
 	OpSignal Op = "signal"
 	OpKill   Op = "kill"
 	// OpResize gives Process's terminal the size Terminal.

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/jailer"
+	"github.com/bulkhead-vm/bulkhead/virtio/net"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
@@ -43,10 +44,10 @@ func Rules() []jailer.Rule {
 	for _, r := range kvmRequests {
 		requests = append(requests, uint64(r))
 	}
-	requests = append(requests, pagemapScan)
+	requests = append(requests, pagemapScan, net.SetOffloadRequest)
 
 	return []jailer.Rule{
-		allow("ioctl", unix.SYS_IOCTL, "KVM, and finding the pages that a guest has changed", is(1, requests...)),
+		allow("ioctl", unix.SYS_IOCTL, "KVM, finding the pages that a guest has changed, and the tap's offloads", is(1, requests...)),
 		allow("futex", unix.SYS_FUTEX, "the runtime's locks; no requeueing or priority inheritance",
 			is(1, futexWaitPrivate, futexWakePrivate)),
 
@@ -62,11 +63,12 @@ func Rules() []jailer.Rule {
 		allow("fdatasync", unix.SYS_FDATASYNC, "a guest's flush"),
 		allow("fallocate", unix.SYS_FALLOCATE, "a guest's discard; it can free space but not claim any",
 			is(1, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE)),
-		allow("lseek", unix.SYS_LSEEK, "the sizes and holes of sparse layers"),
+		allow("accept4", unix.SYS_ACCEPT4, "the next engine, on a socket that the last one made"),
 		allow("fcntl", unix.SYS_FCNTL, "os.NewFile and non-blocking mode; no locks, leases or signals",
 			is(1, unix.F_GETFL, unix.F_SETFL)),
 		allow("close", unix.SYS_CLOSE, "finished streams and files"),
 		allow("eventfd2", unix.SYS_EVENTFD2, "queue notifications and interrupts"),
+		allow("epoll_create1", unix.SYS_EPOLL_CREATE1, "the device loops"),
 		allow("getrandom", unix.SYS_GETRANDOM, "the entropy device"),
 
 		// Memory. With no mprotect either, no new code can ever run.
@@ -94,7 +96,6 @@ func Rules() []jailer.Rule {
 		allow("tgkill", unix.SYS_TGKILL, "preempting a goroutine, and taking a vCPU out of the guest", is(0, ownPID)),
 		allow("rt_sigreturn", unix.SYS_RT_SIGRETURN, "the end of a signal handler"),
 		allow("restart_syscall", unix.SYS_RESTART_SYSCALL, "the kernel resumes a sleep with it after a stop or a freeze"),
-		allow("exit", unix.SYS_EXIT, "the end of a vCPU's thread"),
 		allow("exit_group", unix.SYS_EXIT_GROUP, "the end"),
 	}
 }

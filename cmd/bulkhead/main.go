@@ -1,0 +1,132 @@
+// Command bulkhead runs untrusted code in microVMs.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+// version is set by the build.
+var version = "unknown"
+
+// The exit statuses that are not a command's own.
+const (
+	statusTimeout   = 124
+	statusFailed    = 125
+	statusCannotRun = 126
+	statusNotFound  = 127
+	statusSignal    = 128
+)
+
+// exitStatus is an error that ends the program with a status, and with cause's
+// words if it has one.
+type exitStatus struct {
+	code  int
+	cause error
+}
+
+func (e *exitStatus) Error() string { return fmt.Sprintf("exit status %d", e.code) }
+
+// interruption is the cause of a context that a signal has ended.
+type interruption syscall.Signal
+
+func (i interruption) Error() string { return "interrupted: " + syscall.Signal(i).String() }
+
+var endingSignals = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT}
+
+func main() {
+	// A closed pipe must be an error, so that sandboxes are still cleaned up.
+	signal.Ignore(syscall.SIGPIPE)
+	err := newRootCommand().ExecuteContext(watchSignals(context.Background()))
+	code := 0
+	if status, ok := errors.AsType[*exitStatus](err); ok {
+		code, err = status.code, status.cause
+	} else if stopped, ok := errors.AsType[interruption](err); ok {
+		code, err = statusSignal+int(stopped), nil
+	} else if err != nil {
+		code = statusFailed
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bulkhead:", err)
+	}
+	os.Exit(code)
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:           "bulkhead",
+		Short:         "Run untrusted code in microVMs",
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
+	})
+	flags := root.PersistentFlags()
+	flags.String("state", "", "the state `folder` (default $BULKHEAD_STATE, or "+bulkhead.DefaultStateDir+")")
+	flags.String("cgroup-parent", "", "the `cgroup` to put sandboxes below")
+	flags.Bool("no-cgroups", false, "run with no limits on CPU time and the VMM's memory")
+	flags.String("jail-ids", "", "the user and group ids for jails, as `FIRST:COUNT`")
+	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newImageCommand(), newVolumeCommand(), &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), "bulkhead", version, runtime.Version())
+			return err
+		},
+	})
+	return root
+}
+
+func assetsDir() (string, error) {
+	if dir := os.Getenv("BULKHEAD_ASSETS"); dir != "" {
+		return dir, nil
+	}
+	return bulkhead.DefaultAssetsDir(), nil
+}
+
+func stateDir(cmd *cobra.Command) (string, error) {
+	dir, _ := cmd.Flags().GetString("state")
+	if dir == "" && cmd.Flags().Changed("state") {
+		return "", errors.New("--state needs a folder")
+	}
+	return cmp.Or(dir, os.Getenv("BULKHEAD_STATE"), bulkhead.DefaultStateDir), nil
+}
+
+// engineConfig suits a process that makes one sandbox.
+func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
+	config.Spares = -1
+	config.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+	config.CgroupParent, _ = cmd.Flags().GetString("cgroup-parent")
+	config.NoCgroups, _ = cmd.Flags().GetBool("no-cgroups")
+	if ids, _ := cmd.Flags().GetString("jail-ids"); cmd.Flags().Changed("jail-ids") {
+		if _, err := fmt.Sscanf(ids+"\n", "%d:%d\n", &config.FirstID, &config.IDs); err != nil || config.FirstID == 0 || config.IDs == 0 {
+			return config, fmt.Errorf("--jail-ids %q: use FIRST:COUNT, such as 2000000:65536", ids)
+		}
+	}
+	if config.StateDir, err = stateDir(cmd); err != nil {
+		return config, err
+	}
+	config.AssetsDir, err = assetsDir()
+	return config, err
+}
+
+func openEngine(cmd *cobra.Command) (*bulkhead.Engine, error) {
+	config, err := engineConfig(cmd)
+	if err != nil {
+		return nil, err
+	}
+	return bulkhead.Open(config)
+}

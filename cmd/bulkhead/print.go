@@ -1,0 +1,47 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+)
+
+func withJSONFlag(cmd *cobra.Command) *cobra.Command {
+	cmd.Flags().Bool("json", false, "print JSON")
+	return cmd
+}
+
+func wantsJSON(cmd *cobra.Command) bool {
+	asJSON, _ := cmd.Flags().GetBool("json")
+	return asJSON
+}
+
+func printJSON(cmd *cobra.Command, value any) error {
+	out := json.NewEncoder(cmd.OutOrStdout())
+	out.SetIndent("", "  ")
+	return out.Encode(value)
+}
+
+// printList prints items as JSON if --json is set, and otherwise as a table whose
+// heading and rows have tabs between their cells.
+func printList[T any](cmd *cobra.Command, items []T, heading string, row func(T) string) error {
+	if wantsJSON(cmd) {
+		return printJSON(cmd, append([]T{}, items...))
+	}
+	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 3, ' ', 0)
+	fmt.Fprintln(table, heading)
+	for _, item := range items {
+		fmt.Fprintln(table, row(item))
+	}
+	return table.Flush()
+}
+
+// group makes a command that only holds others. Without Args and RunE, cobra
+// answers a mistyped subcommand with help and status 0.
+func group(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: name, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd.AddCommand(commands...)
+	return cmd
+}

@@ -1,0 +1,72 @@
+package bulkhead
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/tree"
+)
+
+// CopyLimits bounds what [Sandbox.CopyOut] takes from a guest.
+type CopyLimits struct {
+	// Bytes counts content and names. The default is 16 GiB.
+	Bytes int64
+	// Entries counts files, folders and links. The default is a million.
+	Entries int64
+}
+
+// CopyIn streams a file or a folder of the host into the guest, with its modes,
+// times and links, for the sandbox's user. Devices, sockets and FIFOs are left out.
+//
+// A folder's content goes into the folder guestPath, which is made if need be. A
+// file becomes guestPath, or goes into it if it is a folder or ends in a slash.
+// A relative guestPath starts from the sandbox's working folder.
+func (s *Sandbox) CopyIn(ctx context.Context, hostPath, guestPath string) error {
+	files := s.FS().WithContext(ctx)
+	_, err := os.Stat(hostPath)
+	if err = cmp.Or(checkText("path", guestPath, maxPath), err); err == nil {
+		err = files.upload(&protocol.Request{
+			Op: protocol.OpUnpack, Path: protocol.Text(s.current().resolve(guestPath)), To: protocol.Text(filepath.Base(hostPath)), User: files.owner(),
+		}, func(conn *protocol.Conn) error {
+			if err := tree.Pack(conn, hostPath); err != nil {
+				return err
+			}
+			return conn.Send(protocol.Reply{})
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("copy %q to the guest's %q: %w", hostPath, guestPath, err)
+	}
+	return nil
+}
+
+// CopyOut is CopyIn the other way. It writes nothing outside hostPath, and makes
+// no device and no setuid, setgid or sticky bit. Links are copied as links,
+// wherever they point, so take care in following them. After an error, the files
+// that did arrive are whole.
+func (s *Sandbox) CopyOut(ctx context.Context, guestPath, hostPath string, limits CopyLimits) error {
+	if hostPath == "" || limits.Bytes < 0 || limits.Entries < 0 {
+		return fmt.Errorf("%w copy: it needs a destination, and limits that are not negative", ErrInvalid)
+	}
+	if err := checkText("path", guestPath, maxPath); err != nil {
+		return err
+	}
+	source := s.current().resolve(guestPath)
+	call, err := s.open(ctx, &protocol.Request{Op: protocol.OpPack, Path: protocol.Text(source)})
+	if err == nil {
+		defer call.Close()
+		err = call.Explain(tree.Unpack(call.Conn, hostPath, path.Base(source), tree.Options{
+			MaxBytes: cmp.Or(limits.Bytes, 16<<30), MaxEntries: cmp.Or(limits.Entries, maxListing), Modes: fs.ModePerm, UID: -1, GID: -1,
+		}))
+	}
+	if err != nil {
+		return fmt.Errorf("copy the guest's %q to %q: %w", guestPath, hostPath, err)
+	}
+	return nil
+}

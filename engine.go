@@ -1,0 +1,192 @@
+package bulkhead
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/internal/image"
+	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+)
+
+// Engine makes and owns sandboxes. It is safe for concurrent use. If its process
+// dies, its running sandboxes die too, and the next [Open] cleans up after them.
+type Engine struct {
+	config    Config
+	store     *store.Store
+	images    *image.Store
+	templates templateCache
+	networks  networks
+
+	// closing ends the calls in progress, which work counts.
+	closing context.Context
+	stop    context.CancelCauseFunc
+	work    sync.WaitGroup
+	close   func() error
+
+	hostMu sync.Mutex
+	host   *machine.Host // from the first sandbox on
+
+	mu        sync.Mutex
+	sandboxes map[string]*Sandbox
+}
+
+// Open opens the state folder, and reclaims whatever dead processes left there.
+// Whether the host can run sandboxes is checked when the first is made.
+func Open(config Config) (_ *Engine, err error) {
+	e := &Engine{sandboxes: map[string]*Sandbox{}}
+	if e.config, err = config.withDefaults(); err != nil {
+		return nil, err
+	}
+	if e.store, err = store.Open(e.config.StateDir, ""); errors.Is(err, fs.ErrPermission) {
+		return nil, fmt.Errorf("%w; run as root, or name another state folder", err)
+	} else if err != nil {
+		return nil, err
+	}
+	err = e.store.Reclaim(func(owner string, parents []string) error { return machine.ReclaimGroups(owner, parents, nil) })
+	if err != nil {
+		// What is stuck now is tried again by the next engine.
+		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
+	}
+	if e.images, err = image.Open(e.store.Path("images")); err != nil {
+		return nil, errors.Join(err, e.store.Close(true))
+	}
+	e.images.Limits = e.config.ImageLimits.internal()
+	e.closing, e.stop = context.WithCancelCause(context.Background())
+	e.close = sync.OnceValue(e.shutDown)
+	return e, nil
+}
+
+// Close closes every sandbox, as [Sandbox.Close] does, and then the engine.
+func (e *Engine) Close() error { return e.close() }
+
+func (e *Engine) shutDown() error {
+	e.mu.Lock()
+	e.stop(ErrClosed)
+	e.mu.Unlock()
+	e.work.Wait()
+
+	boxes := e.handles()
+	errs := make([]error, len(boxes))
+	var closers sync.WaitGroup
+	for i, box := range boxes {
+		closers.Go(func() { errs[i] = box.Close() })
+	}
+	closers.Wait()
+	e.templates.close()
+	clean, err := true, errors.Join(errors.Join(errs...), e.networks.close())
+	if e.host != nil {
+		var failure error
+		clean, failure = e.host.Close()
+		err = errors.Join(err, failure)
+	}
+	return errors.Join(err, e.store.Close(clean))
+}
+
+// begin starts a call that Close must wait for, and cuts short.
+func (e *Engine) begin(ctx context.Context) (_ context.Context, end func(), err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closing.Err() != nil {
+		return nil, nil, ErrClosed
+	}
+	if ctx.Err() != nil {
+		return nil, nil, context.Cause(ctx)
+	}
+	e.work.Add(1)
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(e.closing, func() { cancel(ErrClosed) })
+	return ctx, func() { stop(); cancel(nil); e.work.Done() }, nil
+}
+
+func (e *Engine) machines() (*machine.Host, error) {
+	e.hostMu.Lock()
+	defer e.hostMu.Unlock()
+	if e.host != nil {
+		return e.host, nil
+	}
+	c := &e.config
+	config := machine.Config{
+		Store: e.store, VMM: c.asset(assetVMM), Spares: c.Spares, Timeout: c.Timeout,
+		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs},
+	}
+	var err error
+	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkPrograms} {
+		if result := check(c); result.Problem != "" {
+			return nil, fmt.Errorf("%w: %s; %s", ErrHost, result.Problem, result.Remedy)
+		}
+	}
+	if !c.NoCgroups {
+		if config.Cgroups, err = cgroups.Open(c.CgroupParent); err != nil {
+			return nil, fmt.Errorf("%w: %w; %s", ErrHost, err, withoutCgroups)
+		}
+	}
+	if e.host, err = machine.NewHost(config); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrHost, err)
+	}
+	return e.host, nil
+}
+
+func (e *Engine) handles() []*Sandbox {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.Collect(maps.Values(e.sandboxes))
+}
+
+// Sandbox returns one of this engine's sandboxes, or a suspended one from the
+// state folder.
+func (e *Engine) Sandbox(id string) (*Sandbox, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closing.Err() != nil {
+		return nil, ErrClosed
+	}
+	if box := e.sandboxes[id]; box != nil {
+		return box, nil
+	}
+	manifest, err := e.store.Stat(store.Suspended, id)
+	if err != nil {
+		return nil, storeError("sandbox", err)
+	}
+	saved, err := decodeSettings(manifest)
+	if err != nil {
+		return nil, fmt.Errorf("sandbox %q: %w", id, err)
+	}
+	box := e.newSandbox(id, manifest.Shape, saved)
+	box.state, e.sandboxes[id] = Suspended, box
+	return box, nil
+}
+
+// Sandboxes returns this engine's sandboxes and the suspended ones, oldest first.
+// If some cannot be read, it returns the others along with the error.
+func (e *Engine) Sandboxes() ([]*Sandbox, error) {
+	ids, err := e.store.List(store.Suspended)
+	for _, id := range ids {
+		if _, failure := e.Sandbox(id); !errors.Is(failure, ErrNotFound) {
+			err = errors.Join(err, failure)
+		}
+	}
+	boxes := e.handles()
+	slices.SortFunc(boxes, func(a, b *Sandbox) int { return a.created.Compare(b.created) })
+	return boxes, err
+}
+
+// storeError says what kind of thing an error from the store is about.
+func storeError(kind string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, store.ErrName):
+		return fmt.Errorf("%w %s %w", ErrInvalid, kind, err)
+	case kind == "volume":
+		return err
+	}
+	return fmt.Errorf("%s %w", kind, err)
+}

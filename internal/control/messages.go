@@ -1,0 +1,146 @@
+// Package control is what the engine and a VMM say to each other, over a Unix
+// stream socket that carries descriptors too. The engine does not trust the VMM.
+//
+// A VMM can outlive the release that started it, so the meaning of a field never
+// changes, and each reply states the VMM's [Version].
+package control
+
+import (
+	"errors"
+	"syscall"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/vmm"
+)
+
+// Version is the protocol's version.
+const Version = 1
+
+// The descriptors that a VMM starts with.
+const (
+	ControlFD = 3
+	KVMFD     = 4
+)
+
+// Op names a request. All but OpConnect get one reply.
+type Op string
+
+// The requests.
+const (
+	// OpPing does nothing.
+	OpPing Op = "ping"
+	// OpLoad makes the Machine, and runs it unless Paused is set. It boots Kernel,
+	// with Stream on offer to the agent, or else restores Blob and MemoryLayers.
+	OpLoad Op = "load"
+	// OpConnect joins Stream to the agent.
+	OpConnect Op = "connect"
+	OpPause   Op = "pause"
+	OpResume  Op = "resume"
+	// OpSnapshot writes memory to MemoryOut, completes the disk's top, and replies
+	// with the state in Blob. The machine goes on over NewMemory and NewDisk, which
+	// are those two files opened for reading, and Top. Any MemoryLayers or
+	// DiskLayers replace those below. It stays paused if Paused is set. After an
+	// error the layers are as they were.
+	OpSnapshot Op = "snapshot"
+	// OpConsole replies with the end of the guest's console in Blob.
+	OpConsole Op = "console"
+	// OpDetach makes the VMM outlive the connection, and take the next from Door.
+	OpDetach Op = "detach"
+	// OpDescribe replies with the files that the machine runs on.
+	OpDescribe Op = "describe"
+	// OpEnded is a VMM's last message, with the cause in Error and the console in Blob.
+	OpEnded Op = "ended"
+)
+
+// Role says what a descriptor is for.
+type Role byte
+
+// The roles. Their numbers are on the wire.
+const (
+	Kernel Role = 'a' + iota
+	Stream
+	Tap
+	Door
+	Pagemap
+	Disks // the agent's, the root and then the volumes
+	MemoryLayers
+	DiskLayers
+	Top
+	MemoryOut
+	NewMemory
+	NewDisk
+)
+
+// Message is a request or a reply.
+type Message struct {
+	Op      Op       `json:",omitempty"`
+	Version int      `json:",omitempty"`
+	Machine *Machine `json:",omitempty"`
+	Paused  bool     `json:",omitempty"`
+	Error   *Error   `json:",omitempty"`
+
+	Blob  []byte `json:"-"`
+	Files Files  `json:"-"`
+}
+
+// Machine describes a guest.
+type Machine struct {
+	CPUs         int
+	Memory, Disk int64
+	// Disks describes the files of that role.
+	Disks     []Disk
+	Arguments string `json:",omitempty"`
+	MAC       []byte `json:",omitempty"`
+
+	DiskBytes, DiskOps           int64 `json:",omitempty"` // per second
+	NetworkBytes, NetworkPackets int64 `json:",omitempty"`
+}
+
+// Disk is a plain file that the guest sees as a disk.
+type Disk struct {
+	Size     int64
+	Writable bool `json:",omitempty"`
+}
+
+// causes are the errors that keep their identity on the way to the engine.
+var causes = [...]struct {
+	name string
+	err  error
+}{
+	{"panic", vmm.ErrPanic}, {"reset", vmm.ErrReset}, {"triple-fault", vmm.ErrTripleFault}, {"exit", vmm.ErrExit},
+	{"kernel", vmm.ErrKernel}, {"cpu", vmm.ErrCPU}, {"corrupt", vmm.ErrCorrupt}, {"version", vmm.ErrVersion},
+	{"space", syscall.ENOSPC},
+}
+
+// Error is a failure in a VMM.
+type Error struct {
+	Message string
+	Cause   string `json:",omitempty"`
+}
+
+// NewError describes err, which may be nil.
+func NewError(err error) *Error {
+	if err == nil {
+		return nil
+	}
+	e := &Error{Message: err.Error()}
+	for _, c := range causes {
+		if errors.Is(err, c.err) {
+			e.Cause = c.name
+		}
+	}
+	return e
+}
+
+// Error returns the message, cut short and made safe to print.
+func (e *Error) Error() string { return protocol.Printable(e.Message[:min(len(e.Message), 1024)]) }
+
+// Unwrap returns the error that Cause names, if any.
+func (e *Error) Unwrap() error {
+	for _, c := range causes {
+		if c.name == e.Cause {
+			return c.err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,111 @@
+// Package machine is the engine's hold on one jailed VMM and on the agent inside
+// it: starting, restoring, calling, snapshotting and ending them.
+//
+// It trusts neither. Every message from them is bounded, every wait for them has
+// a deadline, and no file that a VMM wrote is shared until it is sealed.
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+	"github.com/bulkhead-vm/bulkhead/vmm"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
+)
+
+// Config is what all of an engine's machines share.
+type Config struct {
+	Store *store.Store
+	// VMM is the path of bulkhead-vmm.
+	VMM string
+	// Cgroups is nil to go without limits.
+	Cgroups *cgroups.Parent
+	IDs     jailer.IDRange
+	Spares  int
+	// Timeout bounds each wait for a VMM or an agent.
+	Timeout time.Duration
+}
+
+// Host starts machines. It is safe for concurrent use.
+type Host struct {
+	Config
+	// CPU says what kind of CPU a guest gets here.
+	CPU string
+
+	kvm    *os.File
+	serial atomic.Uint64
+	spares *Spares[*jail]
+	leaked atomic.Bool
+}
+
+// NewHost opens KVM. It starts no spare until a machine has been started.
+func NewHost(c Config) (_ *Host, err error) {
+	h := &Host{Config: c}
+	if h.kvm, err = os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil {
+		return nil, err
+	}
+	system, err := kvm.NewSystem(h.kvm)
+	if err == nil {
+		h.CPU, err = vmm.CPUFeatures(system)
+	}
+	if err == nil && c.Cgroups != nil {
+		err = c.Store.Note(filepath.Dir(c.Cgroups.Path("any")))
+	}
+	if err != nil {
+		return nil, errors.Join(err, h.kvm.Close())
+	}
+	h.spares = NewSpares(c.Spares, h.newSpare)
+	return h, nil
+}
+
+// FillSpares returns once every spare jail is ready.
+func (h *Host) FillSpares() error { return h.spares.Fill() }
+
+// Close ends the spares. Close every machine first. It reports whether nothing
+// is left for the next engine to reclaim.
+func (h *Host) Close() (clean bool, err error) {
+	err = errors.Join(h.spares.Close(), h.kvm.Close())
+	return !h.leaked.Load(), err
+}
+
+func (h *Host) groupName() string {
+	return h.Store.Owner + "-" + store.NewID()[:6] + strconv.FormatUint(h.serial.Add(1), 10)
+}
+
+// ReclaimGroups ends and removes the cgroups that owner made in the parents that
+// it noted, apart from those that keep holds.
+func ReclaimGroups(owner string, parents []string, keep map[string]bool) (err error) {
+	for _, parent := range parents {
+		entries, failure := os.ReadDir(parent)
+		if failure != nil && !errors.Is(failure, fs.ErrNotExist) {
+			err = errors.Join(err, failure)
+		}
+		for _, e := range entries {
+			if path := filepath.Join(parent, e.Name()); strings.HasPrefix(e.Name(), owner+"-") && !keep[path] {
+				err = errors.Join(err, removeGroup(path))
+			}
+		}
+	}
+	return err
+}
+
+func removeGroup(path string) error {
+	group, err := cgroups.Reopen(path)
+	if err == nil {
+		err = group.Remove()
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("reclaim a cgroup: %w", err)
+	}
+	return nil
+}

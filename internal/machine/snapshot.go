@@ -1,0 +1,236 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/control"
+	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/undo"
+)
+
+// snapshotTimeout allows for a disk that takes 16 MiB a second.
+func (m *Machine) snapshotTimeout() time.Duration {
+	return m.host.Timeout + time.Duration(m.Shape().Memory>>24)*time.Second
+}
+
+// Snapshot captures the guest, and says for how long its workload stood still.
+// It goes on as it was, unless stay is set and all goes well: then it is paused.
+// After an error the guest is unharmed, and nothing that it changed is forgotten.
+func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, stillness time.Duration, err error) {
+	if m.paused && !m.frozen {
+		return nil, 0, fmt.Errorf("when it was paused, the guest's agent gave %w", ErrUnresponsive)
+	}
+	var files undo.Stack
+	defer func() { _ = files.Run() }()
+	next, err := m.prepareSnapshot(&files)
+	if err != nil {
+		return nil, 0, err
+	}
+	if ctx.Err() != nil {
+		return nil, 0, context.Cause(ctx)
+	}
+
+	began := time.Now()
+	var reply *control.Message
+	if !m.paused {
+		err = m.freeze(ctx)
+	}
+	if err == nil {
+		next.request.Paused = stay
+		reply, err = m.call(next.request, m.snapshotTimeout())
+	}
+	if err == nil {
+		m.advance(next)
+		m.paused = m.paused || stay
+	}
+	if errors.Is(err, ErrUnresponsive) {
+		m.thawLater(ctx)
+	} else if !m.paused {
+		if failure := m.thaw(ctx, false); err == nil {
+			err = failure
+		}
+	}
+	stillness = time.Since(began)
+
+	_ = files.Run() // this process too must be no writer
+	if reply != nil {
+		err = errors.Join(err, m.seal())
+	}
+	if err != nil {
+		return nil, 0, err
+	}
+	snapshot := m.hold()
+	snapshot.State, snapshot.Created = reply.Blob, began.UTC()
+	if len(snapshot.State) == 0 {
+		snapshot.Release()
+		return nil, 0, fmt.Errorf("the VMM's saved state is %w", store.ErrCorrupt)
+	}
+	return snapshot, stillness, nil
+}
+
+// thawLater leaves a thaw behind a freeze that the agent has yet to read.
+func (m *Machine) thawLater(ctx context.Context) {
+	if call, err := m.Open(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpThaw}); err == nil {
+		_ = call.Close()
+	}
+}
+
+func (m *Machine) hold() *store.Snapshot {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.chain.Clone()
+}
+
+// pending is a snapshot's request, and the files that follow if it succeeds.
+type pending struct {
+	request *control.Message
+	chain   *store.Snapshot
+	top     *os.File
+}
+
+// prepareSnapshot does all that needs no pause.
+func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
+	if err := m.Err(); err != nil {
+		return nil, err
+	}
+	p := &pending{request: &control.Message{Op: control.OpSnapshot, Files: control.Files{}}, chain: m.hold()}
+	// After advance, these are the old ones.
+	files.Push(func() error { p.chain.Release(); return p.top.Close() })
+	s, shape, give := m.host.Store, &p.chain.Shape, p.request.Files
+
+	pagemap, err := m.openPagemap()
+	if err != nil {
+		return nil, err
+	}
+	files.Close(pagemap)
+	memoryOut, err := s.NewScratch()
+	if err != nil {
+		return nil, err
+	}
+	files.Close(memoryOut)
+	if p.top, err = s.NewScratch(); err != nil {
+		return nil, err
+	}
+	give[control.Pagemap], give[control.MemoryOut], give[control.Top] = []int{int(pagemap.Fd())}, []int{int(memoryOut.Fd())}, []int{int(p.top.Fd())}
+
+	for _, c := range []struct {
+		layers     *[]*store.File
+		size       int64
+		limit      int
+		written    *os.File
+		below, new control.Role
+	}{
+		{&p.chain.Memory, shape.Memory, layer.MaxMappings, memoryOut, control.MemoryLayers, control.NewMemory},
+		{&p.chain.Disk, shape.Disk, int(shape.Disk / layer.BlockSize), m.top, control.DiskLayers, control.NewDisk},
+	} {
+		if len(*c.layers) >= layer.MaxDepth {
+			if err := merge(s, c.layers, c.size, c.limit); err != nil {
+				return nil, err
+			}
+			give[c.below] = descriptors(*c.layers)
+		}
+		reader, err := store.Reader(c.written)
+		if err != nil {
+			return nil, err
+		}
+		f, err := store.NewFile(reader)
+		if err != nil {
+			return nil, err
+		}
+		*c.layers, give[c.new] = append(*c.layers, f), []int{f.FD()}
+	}
+	return p, nil
+}
+
+// merge joins at least the newest four layers. It leaves the oldest, which many
+// share, and any that dwarfs those above it, so that each byte is copied few times.
+func merge(s *store.Store, layers *[]*store.File, size int64, limit int) error {
+	keep, above := len(*layers), int64(0)
+	for keep > 1 && (len(*layers)-keep < 4 || (*layers)[keep-1].Used <= 2*above) {
+		keep--
+		above += (*layers)[keep].Used
+	}
+	chain, err := layer.OpenChain(size, descriptors(*layers))
+	if err != nil {
+		return err
+	}
+	merged, err := s.Make(func(out *os.File) error { return chain.Merge(int(out.Fd()), keep, limit) })
+	if err != nil {
+		return err
+	}
+	for _, f := range (*layers)[keep:] {
+		f.Release()
+	}
+	*layers = append(slices.Clone((*layers)[:keep]), merged)
+	return nil
+}
+
+func (m *Machine) advance(p *pending) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.chain, p.chain = p.chain, m.chain
+	m.top, p.top = p.top, m.top
+}
+
+// seal makes the two newest layers safe to share. If it cannot, no later
+// snapshot would be safe either, so the machine is ended.
+func (m *Machine) seal() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.Err(); err != nil {
+		return err // Close may have released the files
+	}
+	for _, layers := range [][]*store.File{m.chain.Memory, m.chain.Disk} {
+		newest := &layers[len(layers)-1]
+		sealed, err := m.host.Store.Seal(*newest)
+		if err != nil {
+			m.kill(fmt.Errorf("a layer could not be taken back from the VMM: %w", err))
+			return err
+		}
+		(*newest).Release()
+		*newest, m.savedBytes = sealed, m.savedBytes+sealed.Used
+	}
+	return m.setLimits(m.host.groupLimits(&m.chain.Shape, m.bounds, m.volumeBytes, m.savedBytes))
+}
+
+// openPagemap opens the VMM's page map without CAP_SYS_ADMIN, with which the
+// file would show it the host's physical addresses.
+func (m *Machine) openPagemap() (f *os.File, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread()
+		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+		var all [2]unix.CapUserData
+		if err = unix.Capget(&header, &all[0]); err != nil {
+			runtime.UnlockOSThread()
+			return
+		}
+		fewer := all
+		fewer[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
+		if err = unix.Capset(&header, &fewer[0]); err == nil {
+			f, err = os.Open("/proc/" + strconv.Itoa(m.PID()) + "/pagemap")
+		}
+		// Otherwise the thread ends with the goroutine.
+		if unix.Capset(&header, &all[0]) == nil {
+			runtime.UnlockOSThread()
+		}
+	}()
+	<-done
+	// If the number has passed to another process, the file reaches no VMM either.
+	if err != nil {
+		return nil, fmt.Errorf("open the VMM's page map: %w", m.Explain(err))
+	}
+	return f, nil
+}

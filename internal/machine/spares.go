@@ -1,0 +1,85 @@
+package machine
+
+import (
+	"errors"
+	"io"
+	"sync"
+	"time"
+)
+
+// refillDelay keeps the making of a spare from competing with the create that
+// took one, and with its first command.
+const refillDelay = 50 * time.Millisecond
+
+// Spares keeps a few of something slow to make. Each is used once.
+type Spares[T io.Closer] struct {
+	want    int
+	make    func() (T, error)
+	filling sync.Mutex
+
+	mu     sync.Mutex
+	ready  []T
+	timer  *time.Timer // while a refill is due
+	closed bool
+}
+
+// NewSpares keeps up to want, from the first Take on.
+func NewSpares[T io.Closer](want int, make func() (T, error)) *Spares[T] {
+	return &Spares[T]{want: want, make: make}
+}
+
+// Take returns a spare, if one is ready.
+func (s *Spares[T]) Take() (spare T, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.want > 0 && s.timer == nil && !s.closed {
+		// Whoever finds no spare makes their own, and meets the same error.
+		s.timer = time.AfterFunc(refillDelay, func() { _ = s.Fill() })
+	}
+	if len(s.ready) == 0 {
+		return spare, false
+	}
+	spare, s.ready = s.ready[0], s.ready[1:]
+	return spare, true
+}
+
+// Fill makes spares until there are enough.
+func (s *Spares[T]) Fill() error {
+	s.filling.Lock()
+	defer s.filling.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.stopTimer()
+	for len(s.ready) < s.want && !s.closed {
+		s.mu.Unlock()
+		spare, err := s.make()
+		s.mu.Lock()
+		if err != nil {
+			return err
+		}
+		s.ready = append(s.ready, spare)
+	}
+	return nil
+}
+
+func (s *Spares[T]) stopTimer() {
+	if s.timer != nil {
+		s.timer.Stop()
+		s.timer = nil
+	}
+}
+
+// Close closes those that are ready, and makes no more.
+func (s *Spares[T]) Close() (err error) {
+	s.mu.Lock()
+	s.closed = true
+	s.stopTimer()
+	s.mu.Unlock()
+
+	s.filling.Lock()
+	defer s.filling.Unlock()
+	for spare, ok := s.Take(); ok; spare, ok = s.Take() {
+		err = errors.Join(err, spare.Close())
+	}
+	return err
+}

@@ -1,0 +1,116 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Each process that uses the store holds a lock on a file in ownersDir. One that
+// can be locked is what a crash has left. Its lines are the notes.
+
+// passing starts the names of owners that anyone may reclaim.
+const passing = "p"
+
+func (s *Store) claim() error {
+	named := s.Owner != ""
+	for {
+		if !named {
+			s.Owner = passing + NewID()
+		}
+		f, err := os.OpenFile(s.Path(ownersDir, s.Owner), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+		if err != nil {
+			return err
+		}
+		err = lock(f, unix.LOCK_EX)
+		if err == nil && isLinked(f) {
+			s.owner = f
+			return nil
+		}
+		_ = f.Close()
+		if err != nil && (named || !errors.Is(err, ErrBusy)) {
+			return fmt.Errorf("the state folder %s: %w", s.dir, err)
+		}
+		// Another process took the new file for a dead owner's.
+	}
+}
+
+func isLinked(f *os.File) bool {
+	var stat unix.Stat_t
+	return unix.Fstat(int(f.Fd()), &stat) == nil && stat.Nlink > 0
+}
+
+// Note records a line for whoever reclaims this owner after a crash.
+func (s *Store) Note(line string) error {
+	if notes, err := s.Notes(); err != nil || slices.Contains(notes, line) {
+		return err
+	}
+	_, err := s.owner.WriteString(line + "\n")
+	return err
+}
+
+// Notes returns this owner's notes, which for a named one include earlier ones.
+func (s *Store) Notes() ([]string, error) { return readNotes(s.owner) }
+
+func readNotes(f *os.File) ([]string, error) {
+	text, err := io.ReadAll(io.NewSectionReader(f, 0, 1<<20))
+	return strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' }), err
+}
+
+// Reclaim removes what dead owners left in the store, once outside has removed
+// what they left elsewhere. Call it before any other use of s.
+func (s *Store) Reclaim(outside func(owner string, notes []string) error) error {
+	owners, err := s.names(ownersDir)
+	if !strings.HasPrefix(s.Owner, passing) {
+		err = errors.Join(err, s.removeScratch(s.Owner))
+	}
+	for _, owner := range owners {
+		if owner != s.Owner && strings.HasPrefix(owner, passing) {
+			err = errors.Join(err, s.reclaim(owner, outside))
+		}
+	}
+	return err
+}
+
+func (s *Store) reclaim(owner string, outside func(string, []string) error) error {
+	f, err := os.OpenFile(s.Path(ownersDir, owner), os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if lock(f, unix.LOCK_EX) != nil || !isLinked(f) {
+		return nil
+	}
+	notes, err := readNotes(f)
+	if err := errors.Join(err, outside(owner, notes), s.removeScratch(owner)); err != nil {
+		return err
+	}
+	return os.Remove(f.Name())
+}
+
+func (s *Store) removeScratch(owner string) error {
+	names, err := s.names(scratchDir)
+	for _, name := range names {
+		if strings.HasPrefix(name, owner+"-") {
+			err = errors.Join(err, s.removeFolder(s.Path(scratchDir, name)))
+		}
+	}
+	return err
+}
+
+// Close gives up the store. With clean set, this owner has left nothing behind.
+func (s *Store) Close(clean bool) (err error) {
+	if clean {
+		err = os.Remove(s.owner.Name())
+	}
+	return errors.Join(err, Unlock(s.owner))
+}

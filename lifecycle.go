@@ -1,0 +1,371 @@
+package bulkhead
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+)
+
+// State is where a sandbox is in its life.
+//
+//	Running            -- Pause -->    Paused
+//	Running, Paused    -- Suspend -->  Suspended
+//	Paused, Suspended  -- Resume -->   Running
+//	Running, Paused    -- a crash -->  Ended
+//	any but Closed     -- Rollback --> Running
+//	any                -- Close -->    Closed
+type State string
+
+// The states.
+const (
+	// Running is the only state in which a sandbox takes commands.
+	Running State = "running"
+	// Paused keeps its memory, and its open streams wait.
+	Paused State = "paused"
+	// Suspended has no process. It is in the state folder, whatever becomes of the engine.
+	Suspended State = "suspended"
+	// Ended has stopped by itself, for the cause that [Sandbox.Err] gives.
+	Ended  State = "ended"
+	Closed State = "closed"
+)
+
+var (
+	alive   = []State{Running, Paused}
+	anyOpen = []State{Running, Paused, Suspended, Ended}
+
+	errSuspended  = fmt.Errorf("%w: the sandbox was suspended", ErrState)
+	errRolledBack = fmt.Errorf("%w: the sandbox was rolled back", ErrState)
+)
+
+// State returns the sandbox's state.
+func (s *Sandbox) State() State {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.observe()
+}
+
+// observe returns the state. The caller holds s.mu.
+func (s *Sandbox) observe() State {
+	if s.run != nil && s.run.Err() != nil {
+		return Ended
+	}
+	return s.state
+}
+
+// Err returns why the sandbox has ended, or [ErrClosed], or otherwise nil.
+func (s *Sandbox) Err() error {
+	_, err := s.in("", Running, Paused, Suspended)
+	return err
+}
+
+// Wait waits until the sandbox has ended or is closed, and returns Err. If ctx
+// ends first, it returns that one's cause.
+func (s *Sandbox) Wait(ctx context.Context) error {
+	for {
+		s.mu.Lock()
+		changed := s.changed
+		s.mu.Unlock()
+		if err := s.Err(); err != nil {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// whenRunning calls f once a paused sandbox has resumed, unless its run ends first.
+func (s *Sandbox) whenRunning(f func()) {
+	for paused, _ := s.in("", alive...); paused != nil; {
+		s.mu.Lock()
+		state, r, changed := s.observe(), s.run, s.changed
+		s.mu.Unlock()
+		if r != paused || state == Ended {
+			return
+		}
+		if state == Running {
+			f()
+			return
+		}
+		<-changed
+	}
+}
+
+// in returns the run, if the sandbox is in one of states.
+func (s *Sandbox) in(action string, states ...State) (*run, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch state := s.observe(); {
+	case slices.Contains(states, state):
+		return s.run, nil
+	case state == Ended:
+		return nil, s.run.Err()
+	case state == Closed:
+		return nil, ErrClosed
+	default:
+		return nil, fmt.Errorf("%w: cannot %s a sandbox that is %s", ErrState, action, state)
+	}
+}
+
+// enter changes the state. The caller has the turn.
+func (s *Sandbox) enter(state State, r *run) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r != nil && r != s.run {
+		s.network = r.network
+		go s.tend(r)
+	}
+	s.state, s.run = state, r
+	s.announce()
+}
+
+func (s *Sandbox) announce() {
+	close(s.changed)
+	s.changed = make(chan struct{})
+}
+
+// tend takes a run's checkpoints, and frees what it holds once it has ended.
+func (s *Sandbox) tend(r *run) {
+	s.takeCheckpoints(r)
+	<-r.Done()
+	_ = r.close() // Close reports this
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.announce()
+}
+
+// transition runs change with the turn, if the sandbox is in one of from.
+func (s *Sandbox) transition(ctx context.Context, action string, from []State, change func(context.Context, State, *run) error) error {
+	ctx, end, err := s.engine.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.life, func() { cancel(ErrClosed) })()
+	select {
+	case s.turn <- struct{}{}:
+		defer func() { <-s.turn }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	r, err := s.in(action, from...)
+	if err != nil {
+		return err
+	}
+	return change(ctx, s.State(), r)
+}
+
+// launch gives a new sandbox its first run, and hands it to the engine.
+func (s *Sandbox) launch(ctx context.Context, from *store.Snapshot, files *bootFiles) (*Sandbox, error) {
+	r, err := s.start(ctx, from, files, false)
+	if err != nil {
+		return nil, err
+	}
+	s.enter(Running, r)
+	s.engine.mu.Lock()
+	defer s.engine.mu.Unlock()
+	s.engine.sandboxes[s.id] = s
+	return s, nil
+}
+
+// Pause stops the sandbox where it is. Its clock is right when it resumes.
+// Pausing a paused sandbox does nothing.
+func (s *Sandbox) Pause(ctx context.Context) error {
+	return s.transition(ctx, "pause", alive, func(ctx context.Context, state State, r *run) error {
+		if state == Paused {
+			return nil
+		}
+		if err := r.Pause(ctx); err != nil {
+			return err
+		}
+		s.enter(Paused, r)
+		return nil
+	})
+}
+
+// Suspend stores the sandbox durably, and frees its process and memory. Its
+// streams and connections are cut, but its processes carry on when it resumes,
+// under any engine on this state folder. It keeps its volumes to itself. After an
+// error it is as it was. Suspending a suspended sandbox does nothing.
+func (s *Sandbox) Suspend(ctx context.Context) error {
+	return s.transition(ctx, "suspend", []State{Running, Paused, Suspended}, func(ctx context.Context, state State, r *run) error {
+		if state == Suspended {
+			return nil
+		}
+		snapshot, err := s.capture(ctx, r, true)
+		if err == nil {
+			defer snapshot.Release()
+			snapshot.Settings = s.current().encode()
+			if err = r.syncVolumes(); err == nil {
+				err = s.engine.store.Commit(store.Suspended, s.id, snapshot)
+			}
+		}
+		if err != nil {
+			if state == Running && r.Err() == nil && r.Paused() {
+				err = errors.Join(err, r.Resume(ctx, false))
+			}
+			return fmt.Errorf("suspend the sandbox: %w", err)
+		}
+		s.enter(Suspended, nil)
+		r.Kill(errSuspended)
+		return r.close()
+	})
+}
+
+// Resume sets a paused or suspended sandbox running. If a suspended one cannot be
+// restored, it stays suspended. Resuming a running sandbox does nothing.
+func (s *Sandbox) Resume(ctx context.Context) error {
+	return s.transition(ctx, "resume", []State{Running, Paused, Suspended}, func(ctx context.Context, state State, r *run) (err error) {
+		if state == Running {
+			return nil
+		}
+		if state == Suspended {
+			if r, err = s.restoreSuspended(ctx); err != nil {
+				return err
+			}
+			s.enter(Paused, r)
+		}
+		return s.unpause(ctx, r)
+	})
+}
+
+func (s *Sandbox) unpause(ctx context.Context, r *run) error {
+	err := r.Resume(ctx, r.renew)
+	if r.renew && err != nil {
+		// Its workload must not run with another's randomness.
+		r.Kill(fmt.Errorf("the restored guest did not take on its identity: %w", err))
+	}
+	r.renew = false
+	s.enter(Running, r)
+	return err
+}
+
+// restoreSuspended returns a paused run. Nothing in it has touched a volume
+// before the stored copy, which remembers the volume as it was, is gone.
+func (s *Sandbox) restoreSuspended(ctx context.Context) (*run, error) {
+	claim, err := s.engine.store.Claim(store.Suspended, s.id)
+	if err != nil {
+		return nil, storeError("sandbox", err)
+	}
+	defer func() { _ = store.Unlock(claim) }()
+	from, saved, err := s.engine.load(store.Suspended, "sandbox", s.id)
+	if err != nil {
+		return nil, err
+	}
+	defer from.Release()
+	s.reload(saved)
+	r, err := s.start(ctx, from, nil, true)
+	if err != nil {
+		return nil, fmt.Errorf("resume sandbox %s: %w", s.id, err)
+	}
+	if err := s.engine.store.Remove(store.Suspended, s.id); err != nil {
+		if _, still := s.engine.store.Stat(store.Suspended, s.id); still == nil {
+			return nil, errors.Join(err, r.close())
+		}
+	}
+	return r, nil
+}
+
+// Rollback returns the sandbox to a snapshot that was taken of it, or that it was
+// created from, and sets it running. It keeps its ID, settings and policy. Its
+// streams and connections are cut. If the snapshot cannot be restored, the
+// sandbox is as it was.
+func (s *Sandbox) Rollback(ctx context.Context, snapshot string) error {
+	return s.transition(ctx, "roll back", anyOpen, func(ctx context.Context, state State, old *run) error {
+		from, _, err := s.engine.load(store.Snapshots, "snapshot", snapshot)
+		if err != nil {
+			return err
+		}
+		defer from.Release()
+		a, b := &from.Shape, &s.shape
+		if from.Sandbox != s.id && snapshot != s.current().Origin || a.CPUs != b.CPUs || a.Memory != b.Memory || a.Disk != b.Disk || a.Network != b.Network {
+			return fmt.Errorf("%w snapshot %q: it is not one of sandbox %s", ErrInvalid, snapshot, s.id)
+		}
+		r, err := s.start(ctx, from, nil, false)
+		if err != nil {
+			return fmt.Errorf("restore snapshot %q: %w", snapshot, err)
+		}
+		if state == Suspended {
+			if err := s.removeSuspended(); err != nil {
+				return errors.Join(err, r.close())
+			}
+		}
+		if s.enter(Running, r); old == nil {
+			return nil
+		}
+		old.Kill(errRolledBack)
+		return old.close()
+	})
+}
+
+// Close ends the sandbox and frees all that it holds, once its volumes are written
+// out. What is stored stays: its snapshots, and itself if it is suspended. Closing
+// twice does nothing.
+func (s *Sandbox) Close() error {
+	s.end()
+	if r, _ := s.in("", alive...); r != nil && !hasWriter(&s.shape) {
+		r.Kill(ErrClosed) // which cuts short whatever has the turn
+	}
+	s.turn <- struct{}{}
+	defer func() { <-s.turn }()
+
+	state := s.State()
+	r, _ := s.in("", anyOpen...)
+	s.enter(Closed, nil)
+	s.engine.mu.Lock()
+	if s.engine.sandboxes[s.id] == s {
+		delete(s.engine.sandboxes, s.id)
+	}
+	s.engine.mu.Unlock()
+	if r == nil {
+		return nil
+	}
+	var err error
+	if state != Ended && hasWriter(&s.shape) {
+		err = finishVolumes(r, state)
+	}
+	return errors.Join(err, r.close())
+}
+
+func finishVolumes(r *run, state State) (err error) {
+	ctx := context.Background()
+	if state == Paused {
+		err = r.Resume(ctx, r.renew)
+	}
+	if err == nil {
+		_, err = r.Ask(ctx, &protocol.Request{Op: protocol.OpFinish})
+	}
+	if err != nil {
+		return fmt.Errorf("the last writes to its volumes may be lost: %w", err)
+	}
+	return nil
+}
+
+// Remove closes the sandbox, and removes its suspended state and its checkpoints.
+// Snapshots that were asked for stay.
+func (s *Sandbox) Remove() error {
+	err := s.Close()
+	if failure := s.removeSuspended(); !errors.Is(failure, ErrNotFound) {
+		err = errors.Join(err, failure)
+	}
+	if s.current().Checkpoints.Every != 0 {
+		err = errors.Join(err, s.pruneCheckpoints(0))
+	}
+	return err
+}
+
+func (s *Sandbox) removeSuspended() error {
+	claim, err := s.engine.store.Claim(store.Suspended, s.id)
+	if err != nil {
+		return storeError("sandbox", err)
+	}
+	return errors.Join(s.engine.store.Remove(store.Suspended, s.id), store.Unlock(claim))
+}

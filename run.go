@@ -1,0 +1,76 @@
+package bulkhead
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/undo"
+)
+
+// run is one life of a sandbox's process, with what it holds on the host. A
+// sandbox gets a new one when it is resumed or rolled back.
+type run struct {
+	*machine.Machine
+	network *gateway.Network // nil without a network device
+	volumes []*os.File
+	// renew is set while a restored guest has yet to take on its identity.
+	renew bool
+	close func() error
+}
+
+// start boots files if they are given, and otherwise restores from.
+func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFiles, paused bool) (_ *run, err error) {
+	host, err := s.engine.machines()
+	if err != nil {
+		return nil, err
+	}
+	var cleanup undo.Stack
+	defer cleanup.OnError(&err)
+	r := &run{renew: paused, close: sync.OnceValue(cleanup.Run)}
+
+	own := *from
+	own.Shape.Volumes = slices.Clone(from.Shape.Volumes)
+	options := &machine.Options{From: &own, Hostname: s.id, Limits: s.current().Limits.internal(), Paused: paused}
+	if files != nil {
+		options.Kernel = files.kernel
+		if options.Setup.RootType, err = files.rootType(); err != nil {
+			return nil, err
+		}
+	}
+	for i := range own.Shape.Volumes {
+		mount := &own.Shape.Volumes[i]
+		disk, size, err := s.engine.store.OpenVolume(mount, s.id)
+		if err != nil {
+			return nil, storeError("volume", err)
+		}
+		cleanup.Push(func() error { return errors.Join(disk.Sync(), store.Unlock(disk)) })
+		r.volumes = append(r.volumes, disk)
+		options.Volumes = append(options.Volumes, machine.Volume{File: disk, Size: size})
+		options.Setup.Volumes = append(options.Setup.Volumes, protocol.Volume{Path: mount.Path, ReadOnly: mount.ReadOnly})
+	}
+	if own.Shape.Network {
+		if r.network, err = s.startNetwork(from.Network, options); err != nil {
+			return nil, err
+		}
+		cleanup.Close(r.network)
+	}
+	if r.Machine, err = host.Start(ctx, options); err != nil {
+		return nil, err
+	}
+	cleanup.Close(r.Machine)
+	return r, nil
+}
+
+func (r *run) syncVolumes() (err error) {
+	for _, disk := range r.volumes {
+		err = errors.Join(err, disk.Sync())
+	}
+	return err
+}

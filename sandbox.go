@@ -1,0 +1,168 @@
+package bulkhead
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+)
+
+// Sandbox is one microVM. It is safe for concurrent use.
+type Sandbox struct {
+	engine  *Engine
+	id      string
+	created time.Time
+	shape   store.Shape
+	events  func(Event)
+	// turn is held through each change of state, and each snapshot.
+	turn chan struct{}
+	// life ends with Close.
+	life context.Context
+	end  context.CancelFunc
+
+	mu       sync.Mutex
+	state    State
+	changed  chan struct{} // closed, and replaced, when state or run changes
+	run      *run          // unless Suspended or Closed
+	settings settings
+	policy   *compiledPolicy  // nil until needed
+	network  *gateway.Network // the latest, whose counts outlast it
+	last     captured
+}
+
+// captured is what a snapshot cost.
+type captured struct {
+	pause time.Duration
+	bytes int64
+}
+
+func (e *Engine) newSandbox(id string, shape store.Shape, s settings) *Sandbox {
+	box := &Sandbox{engine: e, id: id, created: s.Created, shape: shape, settings: s, turn: make(chan struct{}, 1), changed: make(chan struct{})}
+	box.life, box.end = context.WithCancel(context.Background())
+	return box
+}
+
+// ID returns the sandbox's ID, which is its host name too.
+func (s *Sandbox) ID() string { return s.id }
+
+func (s *Sandbox) current() settings {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.settings
+}
+
+// Info describes a sandbox.
+type Info struct {
+	ID      string    `json:"id"`
+	State   State     `json:"state"`
+	Created time.Time `json:"created"`
+	// Image is empty for a root that is not an image.
+	Image string `json:"image,omitempty"`
+	// Snapshot names the one that it was created from, if any.
+	Snapshot string            `json:"snapshot,omitempty"`
+	CPUs     int               `json:"cpus"`
+	Memory   int64             `json:"memory"`
+	Disk     int64             `json:"disk"`
+	Network  bool              `json:"network"`
+	Labels   map[string]string `json:"labels,omitempty"`
+	// PID is the VMM's, while there is one.
+	PID int `json:"pid,omitempty"`
+	// LastPause is how long the workload stood still for the latest snapshot or
+	// fork, and LastWritten how many bytes had changed.
+	LastPause   time.Duration `json:"last_pause,omitempty"`
+	LastWritten int64         `json:"last_written,omitempty"`
+}
+
+// Info describes the sandbox as it is now.
+func (s *Sandbox) Info() Info {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	info := Info{
+		ID: s.id, State: s.observe(), Created: s.created, Image: s.settings.Image, Snapshot: s.settings.Origin,
+		CPUs: s.shape.CPUs, Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
+		Labels: maps.Clone(s.settings.Labels), LastPause: s.last.pause, LastWritten: s.last.bytes,
+	}
+	if info.State == Running || info.State == Paused {
+		info.PID = s.run.PID()
+	}
+	return info
+}
+
+// SetLabels replaces the sandbox's labels.
+func (s *Sandbox) SetLabels(ctx context.Context, labels map[string]string) error {
+	if err := checkLabels(labels); err != nil {
+		return err
+	}
+	return s.transition(ctx, "label", anyOpen, func(context.Context, State, *run) error {
+		next := s.current()
+		next.Labels = maps.Clone(labels)
+		return s.amend(next)
+	})
+}
+
+// amend replaces the settings, wherever they are stored. The caller has the turn.
+func (s *Sandbox) amend(next settings) error {
+	if s.State() == Suspended {
+		claim, err := s.engine.store.Claim(store.Suspended, s.id)
+		if err != nil {
+			return storeError("sandbox", err)
+		}
+		if err := errors.Join(s.engine.store.Amend(store.Suspended, s.id, next.encode()), store.Unlock(claim)); err != nil {
+			return err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.settings = next
+	return nil
+}
+
+// Usage is what a sandbox takes from the host, as its cgroup counts it since it
+// was last created, resumed from suspension or rolled back.
+type Usage struct {
+	// CPU is processor time. Throttled is how long [Limits.CPU] held it back.
+	CPU       time.Duration `json:"cpu"`
+	Throttled time.Duration `json:"throttled"`
+	// Memory counts the VMM and its page cache too. Linux before 5.19 has no peak.
+	Memory     uint64 `json:"memory"`
+	MemoryPeak uint64 `json:"memory_peak"`
+	Threads    uint64 `json:"threads"`
+	// These count what reached the host's disks.
+	ReadBytes  uint64 `json:"read_bytes"`
+	WriteBytes uint64 `json:"write_bytes"`
+	ReadOps    uint64 `json:"read_ops"`
+	WriteOps   uint64 `json:"write_ops"`
+}
+
+// Usage reads the counters of a running or paused sandbox.
+func (s *Sandbox) Usage() (Usage, error) {
+	r, err := s.in("measure", Running, Paused)
+	if err != nil {
+		return Usage{}, err
+	}
+	u, err := r.Usage()
+	return Usage{
+		CPU: u.CPU, Throttled: u.Throttled, Memory: u.Memory, MemoryPeak: u.MemoryPeak, Threads: u.Pids,
+		ReadBytes: u.ReadBytes, WriteBytes: u.WriteBytes, ReadOps: u.ReadOps, WriteOps: u.WriteOps,
+	}, err
+}
+
+// GuestUsage is what a guest says of its own memory and writable disk, in bytes.
+type GuestUsage struct{ MemoryUsed, MemoryTotal, DiskUsed, DiskTotal uint64 }
+
+// GuestUsage asks the guest.
+func (s *Sandbox) GuestUsage(ctx context.Context) (GuestUsage, error) {
+	reply, err := s.ask(ctx, &protocol.Request{Op: protocol.OpUsage})
+	if err != nil {
+		return GuestUsage{}, err
+	}
+	if reply.Usage == nil {
+		return GuestUsage{}, errMalformed
+	}
+	return GuestUsage(*reply.Usage), nil
+}

@@ -1,0 +1,53 @@
+package bulkhead
+
+import (
+	"cmp"
+	"maps"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/internal/ext4"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+)
+
+// Volume is a disk that outlives the sandboxes that mount it.
+type Volume struct {
+	// Name is up to 128 letters, digits, dots, dashes and underscores.
+	Name string `json:"name"`
+	// Size is as for [Spec.Disk]. The host gives only what is used.
+	Size   int64             `json:"size"`
+	Labels map[string]string `json:"labels,omitempty"`
+	// Created is set by the engine.
+	Created time.Time `json:"created"`
+}
+
+// CreateVolume makes an empty volume, which any user in a guest can write to.
+func (e *Engine) CreateVolume(v Volume) (Volume, error) {
+	stored := &store.Volume{Name: v.Name, Size: cmp.Or(v.Size, defaultDisk), Labels: maps.Clone(v.Labels)}
+	if err := cmp.Or(checkSize("volume", stored.Size, ext4.MinSize, ext4.MaxSize), checkLabels(v.Labels)); err != nil {
+		return Volume{}, err
+	}
+	if err := e.store.CreateVolume(stored); err != nil {
+		return Volume{}, storeError("volume", err)
+	}
+	return describeVolume(stored), nil
+}
+
+// Volumes lists the volumes by name. If some cannot be read, it returns the
+// others along with the error.
+func (e *Engine) Volumes() (all []Volume, err error) {
+	stored, err := e.store.Volumes()
+	for _, v := range stored {
+		all = append(all, describeVolume(v))
+	}
+	return all, err
+}
+
+// RemoveVolume removes a volume and all that it holds. It returns [ErrInUse] if a
+// sandbox has it, running or suspended.
+func (e *Engine) RemoveVolume(name string) error {
+	return storeError("volume", e.store.RemoveVolume(name))
+}
+
+func describeVolume(v *store.Volume) Volume {
+	return Volume{Name: v.Name, Size: v.Size, Labels: v.Labels, Created: v.Created}
+}
