@@ -180,13 +180,15 @@ func load(args []string) error {
 	return nil
 }
 
-// work grows the heap and stacks, ends threads, polls, and needs preempting.
+// work grows the heap and stacks, takes threads, polls, and needs preempting.
 func work() {
 	var all sync.WaitGroup
 	heap := make([][]byte, 96)
 	for worker := range 8 {
 		all.Go(func() {
-			runtime.LockOSThread() // so that the thread ends
+			// The table has no exit for one thread, so a goroutine may not end locked.
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
 			for i := worker; i < len(heap); i += 8 {
 				heap[i] = make([]byte, 1<<20)
 				must(rand.Read(heap[i][:64]))
