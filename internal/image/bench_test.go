@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/klauspost/compress/gzip"
@@ -21,8 +22,8 @@ import (
 
 const filesPerGiB = 100_000
 
-// BenchmarkPull converts one-layer images from a registry on loopback. The peak is
-// this process's resident memory, the registry's included.
+// BenchmarkPull converts one-layer images from a registry on loopback. CPU time and
+// peak resident memory are this process's, the registry's included.
 func BenchmarkPull(b *testing.B) {
 	for _, c := range []struct {
 		compression string
@@ -38,6 +39,7 @@ func BenchmarkPull(b *testing.B) {
 			debug.FreeOSMemory()
 			require.NoError(b, os.WriteFile("/proc/self/clear_refs", []byte("5"), 0)) // resets VmHWM
 			b.SetBytes(c.mib << 20)
+			start := cpuSeconds()
 			for b.Loop() {
 				info := mustPull(b, s, name)
 				b.StopTimer()
@@ -45,6 +47,7 @@ func BenchmarkPull(b *testing.B) {
 				require.NoError(b, s.Remove(name))
 				b.StartTimer()
 			}
+			b.ReportMetric((cpuSeconds()-start)/float64(b.N), "cpu-s/op")
 			_, status, _ := strings.Cut(string(must(os.ReadFile("/proc/self/status"))), "VmHWM:")
 			var kib float64
 			must(fmt.Sscan(status, &kib))
@@ -54,8 +57,14 @@ func BenchmarkPull(b *testing.B) {
 	}
 }
 
+func cpuSeconds() float64 {
+	var usage syscall.Rusage
+	must(0, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return float64(usage.Utime.Nano()+usage.Stime.Nano()) / 1e9
+}
+
 // writeLargeLayer writes size bytes of files, twenty to a folder, that compress
-// about as well as a distribution's do.
+// about four to one.
 func writeLargeLayer(path, compression string, size int64) (layer descriptor, diffID string) {
 	f := must(os.Create(path))
 	defer f.Close()
