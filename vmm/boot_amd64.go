@@ -82,6 +82,9 @@ func (m *Machine) Boot(kernel *os.File, arguments string) error {
 		if err := c.setMSRs([]kvm.MSR{{Index: msrMiscEnable, Data: fastStrings}, {Index: msrMTRRDefType, Data: enabledWriteBack}}); err != nil {
 			return err
 		}
+		if err := c.enableXSAVE(findLeaf(offered, leafXSAVE, 0)); err != nil {
+			return err
+		}
 	}
 	return m.vcpus[0].enterLongMode(ram, entry)
 }
@@ -121,6 +124,17 @@ func writeSeed(data []byte) error {
 		return errors.Join(errors.New("cannot get a random seed for the guest"), err)
 	}
 	return nil
+}
+
+// enableXSAVE sets XCR0 as Linux is about to. Under some outer hypervisors KVM
+// never sees the guest's XSETBV, and would leave it without AVX.
+func (c *vcpu) enableXSAVE(leaf kvm.CPUIDEntry) error {
+	if leaf.EAX == 0 {
+		return nil
+	}
+	xcrs := kvm.XCRs{1} // nr_xcrs; the first entry's number is 0
+	binary.LittleEndian.PutUint64(xcrs[16:], uint64(leaf.EDX)<<32|uint64(leaf.EAX))
+	return c.SetXCRs(xcrs)
 }
 
 func writePageTables(ram []byte) {
