@@ -49,6 +49,14 @@ type Config struct {
 	// included. It does not bound a command. The default is a minute.
 	Timeout time.Duration
 
+	// Durable makes sandboxes outlive the engine and its process. [Open] adopts
+	// them with their settings, policies and secrets; until then they have no
+	// network. A state folder has one durable engine at a time.
+	Durable bool
+	// Events is for the sandboxes that have no [Spec.Events], such as those that
+	// were adopted.
+	Events func(Event)
+
 	// ImageLimits bounds pulls and imports.
 	ImageLimits ImageLimits
 	// Upstream says how allowed traffic leaves the host.

@@ -34,7 +34,9 @@ func (e *Engine) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 	}
 	defer files.release()
 	box := e.newSandbox(store.NewID(), spec.shape(), files.defaults.with(&spec))
-	box.events = spec.Events
+	if spec.Events != nil {
+		box.events = spec.Events
+	}
 	box.setPolicy(policy)
 	if spec.Cold || len(spec.Volumes) > 0 {
 		return box.launch(ctx, files.unbooted(box.shape), files)
@@ -110,7 +112,9 @@ func (e *Engine) createFromSnapshot(ctx context.Context, spec *Spec, policy *com
 		return nil, fmt.Errorf("%w policy: snapshot %q has no network device", ErrInvalid, spec.Snapshot)
 	}
 	box := e.newSandbox(store.NewID(), shape, saved.with(spec))
-	box.events = spec.Events
+	if spec.Events != nil {
+		box.events = spec.Events
+	}
 	if policy != nil {
 		box.setPolicy(policy)
 	}

@@ -17,13 +17,15 @@ import (
 )
 
 // Engine makes and owns sandboxes. It is safe for concurrent use. If its process
-// dies, its running sandboxes die too, and the next [Open] cleans up after them.
+// dies, its running sandboxes die too, and the next [Open] cleans up after them,
+// unless it is [Config.Durable].
 type Engine struct {
 	config    Config
 	store     *store.Store
 	images    *image.Store
 	templates templateCache
 	networks  networks
+	liveDir   string // empty unless durable
 
 	// closing ends the calls in progress, which work counts.
 	closing context.Context
@@ -45,7 +47,11 @@ func Open(config Config) (_ *Engine, err error) {
 	if e.config, err = config.withDefaults(); err != nil {
 		return nil, err
 	}
-	if e.store, err = store.Open(e.config.StateDir, ""); errors.Is(err, fs.ErrPermission) {
+	owner := ""
+	if config.Durable {
+		owner = durableOwner
+	}
+	if e.store, err = store.Open(e.config.StateDir, owner); errors.Is(err, fs.ErrPermission) {
 		return nil, fmt.Errorf("%w; run as root, or name another state folder", err)
 	} else if err != nil {
 		return nil, err
@@ -56,15 +62,21 @@ func Open(config Config) (_ *Engine, err error) {
 		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
 	}
 	if e.images, err = image.Open(e.store.Path("images")); err != nil {
-		return nil, errors.Join(err, e.store.Close(true))
+		return nil, errors.Join(err, e.store.Close(!config.Durable))
 	}
 	e.images.Limits = e.config.ImageLimits.internal()
 	e.closing, e.stop = context.WithCancelCause(context.Background())
 	e.close = sync.OnceValue(e.shutDown)
+	if config.Durable {
+		if err := e.adoptAll(); err != nil {
+			return nil, errors.Join(err, e.Close())
+		}
+	}
 	return e, nil
 }
 
-// Close closes every sandbox, as [Sandbox.Close] does, and then the engine.
+// Close closes every sandbox, as [Sandbox.Close] does, and then the engine. A
+// durable engine leaves its sandboxes running.
 func (e *Engine) Close() error { return e.close() }
 
 func (e *Engine) shutDown() error {
@@ -77,7 +89,13 @@ func (e *Engine) shutDown() error {
 	errs := make([]error, len(boxes))
 	var closers sync.WaitGroup
 	for i, box := range boxes {
-		closers.Go(func() { errs[i] = box.Close() })
+		closers.Go(func() {
+			if e.config.Durable {
+				errs[i] = box.leave()
+			} else {
+				errs[i] = box.Close()
+			}
+		})
 	}
 	closers.Wait()
 	e.templates.close()
@@ -87,7 +105,7 @@ func (e *Engine) shutDown() error {
 		clean, failure = e.host.Close()
 		err = errors.Join(err, failure)
 	}
-	return errors.Join(err, e.store.Close(clean))
+	return errors.Join(err, e.store.Close(clean && !e.config.Durable))
 }
 
 // begin starts a call that Close must wait for, and cuts short.
@@ -114,7 +132,7 @@ func (e *Engine) machines() (*machine.Host, error) {
 	}
 	c := &e.config
 	config := machine.Config{
-		Store: e.store, VMM: c.asset(assetVMM), Spares: c.Spares, Timeout: c.Timeout,
+		Store: e.store, VMM: c.asset(assetVMM), Spares: c.Spares, Timeout: c.Timeout, Durable: c.Durable,
 		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs},
 	}
 	var err error

@@ -169,11 +169,18 @@ func (s *Sandbox) launch(ctx context.Context, from *store.Snapshot, files *bootF
 	if err != nil {
 		return nil, err
 	}
-	s.enter(Running, r)
+	if err := s.record(r, false); err != nil {
+		return nil, errors.Join(err, r.close())
+	}
+	s.register(Running, r)
+	return s, nil
+}
+
+func (s *Sandbox) register(state State, r *run) {
+	s.enter(state, r)
 	s.engine.mu.Lock()
 	defer s.engine.mu.Unlock()
 	s.engine.sandboxes[s.id] = s
-	return s, nil
 }
 
 // Pause stops the sandbox where it is. Its clock is right when it resumes.
@@ -187,7 +194,7 @@ func (s *Sandbox) Pause(ctx context.Context) error {
 			return err
 		}
 		s.enter(Paused, r)
-		return nil
+		return s.record(r, true)
 	})
 }
 
@@ -216,7 +223,7 @@ func (s *Sandbox) Suspend(ctx context.Context) error {
 		}
 		s.enter(Suspended, nil)
 		r.Kill(errSuspended)
-		return r.close()
+		return errors.Join(r.close(), s.record(nil, false))
 	})
 }
 
@@ -232,6 +239,8 @@ func (s *Sandbox) Resume(ctx context.Context) error {
 				return err
 			}
 			s.enter(Paused, r)
+		} else if err := s.record(r, false); err != nil {
+			return err
 		}
 		return s.unpause(ctx, r)
 	})
@@ -266,6 +275,9 @@ func (s *Sandbox) restoreSuspended(ctx context.Context) (*run, error) {
 	if err != nil {
 		return nil, fmt.Errorf("resume sandbox %s: %w", s.id, err)
 	}
+	if err := s.record(r, false); err != nil {
+		return nil, errors.Join(err, r.close())
+	}
 	if err := s.engine.store.Remove(store.Suspended, s.id); err != nil {
 		if _, still := s.engine.store.Stat(store.Suspended, s.id); still == nil {
 			return nil, errors.Join(err, r.close())
@@ -293,10 +305,11 @@ func (s *Sandbox) Rollback(ctx context.Context, snapshot string) error {
 		if err != nil {
 			return fmt.Errorf("restore snapshot %q: %w", snapshot, err)
 		}
-		if state == Suspended {
-			if err := s.removeSuspended(); err != nil {
-				return errors.Join(err, r.close())
-			}
+		if err = s.record(r, false); err == nil && state == Suspended {
+			err = s.removeSuspended()
+		}
+		if err != nil {
+			return errors.Join(err, r.close())
 		}
 		if s.enter(Running, r); old == nil {
 			return nil
@@ -332,7 +345,7 @@ func (s *Sandbox) Close() error {
 	if state != Ended && hasWriter(&s.shape) {
 		err = finishVolumes(r, state)
 	}
-	return errors.Join(err, r.close())
+	return errors.Join(err, s.forget(), r.close())
 }
 
 func finishVolumes(r *run, state State) (err error) {
@@ -352,7 +365,10 @@ func finishVolumes(r *run, state State) (err error) {
 // Remove closes the sandbox, and removes its suspended state and its checkpoints.
 // Snapshots that were asked for stay.
 func (s *Sandbox) Remove() error {
-	err := s.Close()
+	if s.engine.closing.Err() != nil {
+		return ErrClosed
+	}
+	err := errors.Join(s.Close(), s.forget())
 	if failure := s.removeSuspended(); !errors.Is(failure, ErrNotFound) {
 		err = errors.Join(err, failure)
 	}

@@ -50,8 +50,7 @@ func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFi
 		if err != nil {
 			return nil, storeError("volume", err)
 		}
-		cleanup.Push(func() error { return errors.Join(disk.Sync(), store.Unlock(disk)) })
-		r.volumes = append(r.volumes, disk)
+		r.holdVolume(disk, &cleanup)
 		options.Volumes = append(options.Volumes, machine.Volume{File: disk, Size: size})
 		options.Setup.Volumes = append(options.Setup.Volumes, protocol.Volume{Path: mount.Path, ReadOnly: mount.ReadOnly})
 	}
@@ -66,6 +65,39 @@ func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFi
 	}
 	cleanup.Close(r.Machine)
 	return r, nil
+}
+
+// rejoin adopts a detached machine.
+func (s *Sandbox) rejoin(record *machine.Record) (_ *run, err error) {
+	adopted, err := s.engine.host.Adopt(record, s.id, s.current().Limits.internal())
+	if err != nil {
+		return nil, err
+	}
+	var cleanup undo.Stack
+	defer cleanup.OnError(&err)
+	r := &run{Machine: adopted.Machine, close: sync.OnceValue(cleanup.Run)}
+	for _, disk := range adopted.Volumes {
+		r.holdVolume(disk, &cleanup)
+	}
+	if adopted.Tap != nil {
+		if r.network, err = any(s).(interface {
+			adoptNetwork(*os.File, []byte) (*gateway.Network, error)
+		}).adoptNetwork(adopted.Tap, nil); err == nil {
+			cleanup.Close(r.network)
+		}
+	}
+	cleanup.Close(r.Machine)
+	return r, err
+}
+
+func (r *run) holdVolume(disk *os.File, cleanup *undo.Stack) {
+	r.volumes = append(r.volumes, disk)
+	cleanup.Push(func() error {
+		if r.Machine != nil && r.Left() {
+			return disk.Close() // the VMM's descriptor keeps the lock
+		}
+		return errors.Join(disk.Sync(), store.Unlock(disk))
+	})
 }
 
 func (r *run) syncVolumes() (err error) {

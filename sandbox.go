@@ -1,6 +1,7 @@
 package bulkhead
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -42,7 +43,8 @@ type captured struct {
 }
 
 func (e *Engine) newSandbox(id string, shape store.Shape, s settings) *Sandbox {
-	box := &Sandbox{engine: e, id: id, created: s.Created, shape: shape, settings: s, turn: make(chan struct{}, 1), changed: make(chan struct{})}
+	box := &Sandbox{engine: e, id: id, created: s.Created, shape: shape, settings: s, events: e.config.Events,
+		turn: make(chan struct{}, 1), changed: make(chan struct{})}
 	box.life, box.end = context.WithCancel(context.Background())
 	return box
 }
@@ -105,9 +107,16 @@ func (s *Sandbox) SetLabels(ctx context.Context, labels map[string]string) error
 	})
 }
 
-// amend replaces the settings, wherever they are stored. The caller has the turn.
-func (s *Sandbox) amend(next settings) error {
-	if s.State() == Suspended {
+func (s *Sandbox) amend(next settings) error { return s.amendWith(next, nil) }
+
+// amendWith replaces the settings wherever they are stored, and the policy unless
+// that is nil. The caller has the turn.
+func (s *Sandbox) amendWith(next settings, policy *compiledPolicy) error {
+	s.mu.Lock()
+	state, r := s.observe(), s.run
+	policy = cmp.Or(policy, s.policy)
+	s.mu.Unlock()
+	if state == Suspended {
 		claim, err := s.engine.store.Claim(store.Suspended, s.id)
 		if err != nil {
 			return storeError("sandbox", err)
@@ -116,9 +125,12 @@ func (s *Sandbox) amend(next settings) error {
 			return err
 		}
 	}
+	if err := s.persist(next, policy, r, state == Paused); err != nil {
+		return err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.settings = next
+	s.settings, s.policy = next, policy
 	return nil
 }
 

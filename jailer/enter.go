@@ -52,6 +52,9 @@ func confine() (*orders, error) {
 		// security module's change of domain at exec clears that, and an exec
 		// from this thread would leave it behind.
 		{"arm the parent-death signal", layerParentDeath, func() error {
+			if o.outlive {
+				return nil
+			}
 			return unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)
 		}},
 		{"leave the program's folder", 0, func() error { return unix.Chdir("/") }},

@@ -50,6 +50,8 @@ type Config struct {
 	NetNS *os.File
 	// Limits are the resource limits.
 	Limits Limits
+	// Outlive lets the process go on after the caller has ended.
+	Outlive bool
 
 	off layers
 }
@@ -88,8 +90,8 @@ func (e *StepError) Unwrap() error { return e.Err }
 // executed. Until that call the program lacks its resource limits and filter,
 // and its working directory is the host's folder that holds it.
 //
-// The process is killed when the calling process ends, however it ends. The
-// caller must call Wait to release it.
+// The process is killed when the calling process ends, however it ends, unless
+// Config.Outlive is set. The caller must call Wait to release it.
 //
 // Start keeps up to eight threads for the life of the caller. As with any change
 // of user through os/exec, the kernel marks the caller as not dumpable.
@@ -163,7 +165,7 @@ func (c *Config) start(exe location, argv []string, next *os.File, filter []unix
 	for _, f := range c.Files {
 		fds = append(fds, f.Fd())
 	}
-	o := orders{off: c.off, limits: c.Limits, files: uint32(len(fds)), filter: filter}
+	o := orders{off: c.off, outlive: c.Outlive, limits: c.Limits, files: uint32(len(fds)), filter: filter}
 	if c.Stdin != nil {
 		o.stdin, fds = uint32(len(fds)), append(fds, c.Stdin.Fd())
 	}
@@ -213,7 +215,7 @@ func (c *Config) attributes(fds []uintptr) *syscall.ProcAttr {
 	if c.off.has(layerIDs) {
 		sys.Credential.Uid, sys.Credential.Gid = 0, 0
 	}
-	if !c.off.has(layerParentDeath) {
+	if !c.Outlive && !c.off.has(layerParentDeath) {
 		// The syscall package sets this after the change of user, which would
 		// clear it. Its own check for a dead parent cannot work across a PID
 		// namespace; the orders close that race.

@@ -16,6 +16,7 @@ import (
 // reads the end of the pipe and gives up.
 type orders struct {
 	off     layers
+	outlive bool
 	limits  Limits
 	files   uint32 // descriptors below this are the program's
 	stdin   uint32 // the descriptor to move to 0, if not 0
@@ -25,7 +26,7 @@ type orders struct {
 
 const (
 	ordersVersion   = 1
-	ordersSize      = 48 // without the filter
+	ordersSize      = 49 // without the filter
 	instructionSize = 8
 )
 
@@ -37,6 +38,9 @@ func (o *orders) send(fd int) error {
 	}
 	for _, v := range [...]uint64{o.limits.OpenFiles, o.limits.Threads, o.limits.FileSize} {
 		b = le.AppendUint64(b, v)
+	}
+	if b = append(b, 0); o.outlive {
+		b[len(b)-1] = 1
 	}
 	for _, f := range o.filter {
 		b = le.AppendUint32(append(le.AppendUint16(b, f.Code), f.Jt, f.Jf), f.K)
@@ -57,6 +61,7 @@ func (o *orders) receive(fd int) error {
 	o.off = layers(le.Uint32(b[4:]))
 	o.files, o.stdin, o.program = le.Uint32(b[8:]), le.Uint32(b[12:]), le.Uint32(b[16:])
 	o.limits = Limits{OpenFiles: le.Uint64(b[24:]), Threads: le.Uint64(b[32:]), FileSize: le.Uint64(b[40:])}
+	o.outlive = b[48] == 1
 	n := le.Uint32(b[20:])
 	if n > unix.BPF_MAXINSNS {
 		return fmt.Errorf("a filter of %d instructions is too long", n)

@@ -45,6 +45,7 @@ const (
 	// OpConsole replies with the end of the guest's console in Blob.
 	OpConsole Op = "console"
 	// OpDetach makes the VMM outlive the connection, and take the next from Door.
+	// With no Door it undoes that.
 	OpDetach Op = "detach"
 	// OpDescribe replies with the files that the machine runs on.
 	OpDescribe Op = "describe"

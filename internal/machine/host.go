@@ -32,6 +32,8 @@ type Config struct {
 	Cgroups *cgroups.Parent
 	IDs     jailer.IDRange
 	Spares  int
+	// Durable starts VMMs that can be detached.
+	Durable bool
 	// Timeout bounds each wait for a VMM or an agent.
 	Timeout time.Duration
 }

@@ -48,7 +48,9 @@ type jail struct {
 	lastWords *control.Message // under calling
 
 	ending sync.Once
-	cause  error         // set by ending
+	cause  error // set by ending
+	left   bool  // set by ending, if the process is to go on
+	once   sync.Once
 	done   chan struct{} // closed once the process is gone and cause is set
 }
 
@@ -92,7 +94,8 @@ func (h *Host) newJail(limits cgroups.Limits) (_ *jail, err error) {
 		return nil, err
 	}
 	j.cleanup.Close(id)
-	config := jailer.Config{Program: h.VMM, UID: id.Value(), GID: id.Value(), Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256}}
+	config := jailer.Config{Program: h.VMM, UID: id.Value(), GID: id.Value(), Outlive: h.Durable,
+		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256}}
 	if h.Cgroups != nil {
 		if j.group, err = h.Cgroups.Create(h.groupName(), limits); err != nil {
 			return nil, err
@@ -138,6 +141,10 @@ func socketPair(nonBlocking bool) (ours *os.File, theirs int, err error) {
 }
 
 func (j *jail) removeGroup() error {
+	if j.left {
+		j.host.leaked.Store(true)
+		return j.group.Close()
+	}
 	err := j.group.Remove()
 	if err != nil {
 		j.host.leaked.Store(true)
@@ -208,7 +215,9 @@ func (j *jail) send(request *control.Message, timeout time.Duration) error {
 
 func (j *jail) kill(cause error) {
 	j.ending.Do(func() { j.cause = cause })
-	_ = j.process.Kill() // removing the cgroup tries again
+	if !j.left {
+		_ = j.process.Kill() // removing the cgroup tries again
+	}
 }
 
 func (j *jail) watch() {
@@ -218,8 +227,10 @@ func (j *jail) watch() {
 			j.cause = j.explain(exit)
 		}
 	})
-	close(j.done)
+	j.finish()
 }
+
+func (j *jail) finish() { j.once.Do(func() { close(j.done) }) }
 
 // explain finds out why the process has ended by itself.
 func (j *jail) explain(exit jailer.Exit) error {

@@ -52,6 +52,8 @@ type Machine struct {
 	hostname, ca string
 	bounds       Limits
 	volumeBytes  int64
+	foreign      [2]string
+	door         string // once detached
 
 	paused, frozen bool
 	savedBytes     int64
@@ -65,6 +67,7 @@ type Machine struct {
 func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	shape := &o.From.Shape
 	m := &Machine{hostname: o.Hostname, ca: o.CA, bounds: o.Limits, paused: o.Paused}
+	m.foreign = [2]string{o.From.AgentDisk.Foreign, o.From.RootDisk.Foreign}
 	var largest int64
 	for _, v := range o.Volumes {
 		m.volumeBytes, largest = m.volumeBytes+v.Size, max(largest, v.Size)
@@ -227,6 +230,9 @@ func (m *Machine) Kill(cause error) { m.kill(cause) }
 // Close ends the VMM and releases all that the machine holds. Call it once.
 func (m *Machine) Close() error {
 	err := m.jail.Close()
+	if m.door != "" && !m.left {
+		_ = os.Remove(m.door) // or else the next engine does
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.chain.Release()

@@ -115,6 +115,9 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 	case control.OpConsole:
 		reply.Blob = s.machine.Console()
 	case control.OpDetach:
+		if s.door >= 0 {
+			_ = unix.Close(s.door)
+		}
 		s.door = r.Files.One(control.Door)
 		r.Files.Take(control.Door)
 	case control.OpDescribe:

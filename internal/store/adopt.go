@@ -1,0 +1,35 @@
+package store
+
+import (
+	"errors"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// Adopt makes a File of a descriptor that a VMM has handed back, and that the
+// caller keeps. foreign is as the file was first opened with.
+func (s *Store) Adopt(fd int, foreign string) (*File, error) {
+	var stat unix.Stat_t
+	if unix.Fstat(fd, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
+		return nil, errors.New("a VMM's disk or layer is not a regular file")
+	}
+	reader, err := os.Open("/proc/self/fd/" + strconv.Itoa(fd))
+	if err != nil {
+		return nil, err
+	}
+	f, err := NewFile(reader)
+	if err != nil {
+		return nil, err
+	}
+	if f.Foreign = foreign; foreign != "" {
+		return f, nil
+	}
+	defer f.Release()
+	sealed, err := s.Seal(f)
+	if err == nil {
+		_ = lock(sealed.file, unix.LOCK_SH) // which marks an image as in use
+	}
+	return sealed, err
+}
