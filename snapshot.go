@@ -142,7 +142,9 @@ func (s *Sandbox) Fork(ctx context.Context, n int) ([]*Sandbox, error) {
 		box := s.engine.newSandbox(store.NewID(), s.shape, inherited)
 		box.policy, box.events = policy, s.events
 		group.Go(func() (err error) {
-			forks[i], err = box.launch(ctx, from, nil)
+			if err = context.Cause(ctx); err == nil {
+				forks[i], err = box.launch(ctx, from, nil)
+			}
 			return err
 		})
 	}

@@ -25,7 +25,7 @@ func (m *Machine) snapshotTimeout() time.Duration {
 }
 
 // Snapshot captures the guest, and says for how long its workload stood still.
-// It goes on as it was, unless stay is set and all goes well: then it is paused.
+// It goes on as it was, unless stay is set and the VMM saved it: then it is paused.
 // After an error the guest is unharmed, and nothing that it changed is forgotten.
 func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, stillness time.Duration, err error) {
 	if m.paused && !m.frozen {
@@ -64,13 +64,13 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 	stillness = time.Since(began)
 
 	_ = files.Run() // this process too must be no writer
-	if reply != nil {
-		err = errors.Join(err, m.seal())
-	}
 	if err != nil {
 		return nil, 0, err
 	}
-	snapshot := m.hold()
+	snapshot, err := m.seal()
+	if err != nil {
+		return nil, 0, err
+	}
 	snapshot.State, snapshot.Created = reply.Blob, began.UTC()
 	if len(snapshot.State) == 0 {
 		snapshot.Release()
@@ -86,10 +86,18 @@ func (m *Machine) thawLater(ctx context.Context) {
 	}
 }
 
-func (m *Machine) hold() *store.Snapshot {
+// hold returns the chain, and a view of the disk's top.
+func (m *Machine) hold() (*store.Snapshot, *store.File, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.chain.Clone()
+	if err := m.Err(); err != nil {
+		return nil, nil, err // Close may have released the files
+	}
+	top, err := store.Unsealed(m.top)
+	if err != nil {
+		return nil, nil, err
+	}
+	return m.chain.Clone(), top, nil
 }
 
 // pending is a snapshot's request, and the files that follow if it succeeds.
@@ -101,10 +109,12 @@ type pending struct {
 
 // prepareSnapshot does all that needs no pause.
 func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
-	if err := m.Err(); err != nil {
+	chain, newDisk, err := m.hold()
+	if err != nil {
 		return nil, err
 	}
-	p := &pending{request: &control.Message{Op: control.OpSnapshot, Files: control.Files{}}, chain: m.hold()}
+	defer newDisk.Release()
+	p := &pending{request: &control.Message{Op: control.OpSnapshot, Files: control.Files{}}, chain: chain}
 	// After advance, these are the old ones.
 	files.Push(func() error { p.chain.Release(); return p.top.Close() })
 	s, shape, give := m.host.Store, &p.chain.Shape, p.request.Files
@@ -119,6 +129,11 @@ func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
 		return nil, err
 	}
 	files.Close(memoryOut)
+	newMemory, err := store.Unsealed(memoryOut)
+	if err != nil {
+		return nil, err
+	}
+	defer newMemory.Release()
 	if p.top, err = s.NewScratch(); err != nil {
 		return nil, err
 	}
@@ -128,11 +143,11 @@ func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
 		layers     *[]*store.File
 		size       int64
 		limit      int
-		written    *os.File
+		written    *store.File
 		below, new control.Role
 	}{
-		{&p.chain.Memory, shape.Memory, layer.MaxMappings, memoryOut, control.MemoryLayers, control.NewMemory},
-		{&p.chain.Disk, shape.Disk, int(shape.Disk / layer.BlockSize), m.top, control.DiskLayers, control.NewDisk},
+		{&p.chain.Memory, shape.Memory, layer.MaxMappings, newMemory, control.MemoryLayers, control.NewMemory},
+		{&p.chain.Disk, shape.Disk, int(shape.Disk / layer.BlockSize), newDisk, control.DiskLayers, control.NewDisk},
 	} {
 		if len(*c.layers) >= layer.MaxDepth {
 			if err := merge(s, c.layers, c.size, c.limit); err != nil {
@@ -140,15 +155,7 @@ func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
 			}
 			give[c.below] = descriptors(*c.layers)
 		}
-		reader, err := store.Reader(c.written)
-		if err != nil {
-			return nil, err
-		}
-		f, err := store.NewFile(reader)
-		if err != nil {
-			return nil, err
-		}
-		*c.layers, give[c.new] = append(*c.layers, f), []int{f.FD()}
+		*c.layers, give[c.new] = append(*c.layers, c.written.Retain()), []int{c.written.FD()}
 	}
 	return p, nil
 }
@@ -179,29 +186,37 @@ func merge(s *store.Store, layers *[]*store.File, size int64, limit int) error {
 func (m *Machine) advance(p *pending) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.chain, p.chain = p.chain, m.chain
-	m.top, p.top = p.top, m.top
+	if m.Err() == nil { // or else nothing might release them
+		m.chain, p.chain = p.chain, m.chain
+		m.top, p.top = p.top, m.top
+	}
 }
 
-// seal makes the two newest layers safe to share. If it cannot, no later
-// snapshot would be safe either, so the machine is ended.
-func (m *Machine) seal() error {
+// seal makes every layer safe to share, and returns a hold on them. One that it
+// cannot seal still serves this guest, and the next snapshot tries again.
+func (m *Machine) seal() (*store.Snapshot, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if err := m.Err(); err != nil {
-		return err // Close may have released the files
+		return nil, err // Close may have released the files
 	}
 	for _, layers := range [][]*store.File{m.chain.Memory, m.chain.Disk} {
-		newest := &layers[len(layers)-1]
-		sealed, err := m.host.Store.Seal(*newest)
-		if err != nil {
-			m.kill(fmt.Errorf("a layer could not be taken back from the VMM: %w", err))
-			return err
+		for i, f := range layers {
+			if f.Sealed() {
+				continue
+			}
+			sealed, err := m.host.Store.Seal(f)
+			if err != nil {
+				return nil, fmt.Errorf("take a layer back from the VMM: %w", err)
+			}
+			f.Release()
+			layers[i], m.savedBytes = sealed, m.savedBytes+sealed.Used
 		}
-		(*newest).Release()
-		*newest, m.savedBytes = sealed, m.savedBytes+sealed.Used
 	}
-	return m.setLimits(m.host.groupLimits(&m.chain.Shape, m.bounds, m.volumeBytes, m.savedBytes))
+	if err := m.setLimits(m.host.groupLimits(&m.chain.Shape, m.bounds, m.volumeBytes, m.savedBytes)); err != nil {
+		return nil, err
+	}
+	return m.chain.Clone(), nil
 }
 
 // openPagemap opens the VMM's page map without CAP_SYS_ADMIN, with which the

@@ -26,9 +26,12 @@ type File struct {
 	// version of it this is. Such a file is copied, never linked.
 	Foreign string
 
-	mu   sync.Mutex
-	sum  string
-	twin *os.File // a copy in the store, if file cannot be linked
+	unsealed bool
+
+	mu    sync.Mutex
+	sum   string
+	twin  *os.File // a copy in the store, if file cannot be linked
+	letGo func()   // ends the hold on whichever of the two has names
 }
 
 // NewFile takes over f, which must be open for reading only.
@@ -42,6 +45,18 @@ func NewFile(f *os.File) (*File, error) {
 	file.refs.Store(1)
 	return file, nil
 }
+
+// Unsealed returns a view of f, which a VMM may still write to, until Seal.
+func Unsealed(f *os.File) (*File, error) {
+	file, err := view(f)
+	if err == nil {
+		file.unsealed = true
+	}
+	return file, err
+}
+
+// Sealed reports whether f is safe to share.
+func (f *File) Sealed() bool { return !f.unsealed }
 
 // OpenForeign opens a file outside the store.
 func OpenForeign(path string) (*File, error) {
@@ -82,6 +97,9 @@ func (f *File) Retain() *File {
 // Release drops a user, and closes the file after the last.
 func (f *File) Release() {
 	if f != nil && f.refs.Add(-1) == 0 {
+		if f.letGo != nil {
+			f.letGo()
+		}
 		_, _ = Unlock(f.file), f.twin.Close() // nothing was written
 	}
 }
@@ -116,6 +134,14 @@ func Reader(f *os.File) (*os.File, error) {
 	return os.NewFile(uintptr(fd), f.Name()), nil
 }
 
+func view(f *os.File) (*File, error) {
+	reader, err := Reader(f)
+	if err != nil {
+		return nil, err
+	}
+	return NewFile(reader)
+}
+
 // Seal makes sure that nothing can change f, which a VMM has had open for
 // writing. The kernel grants a read lease only on a file with no writer. Failing
 // that, the result is a copy. The caller keeps f.
@@ -127,11 +153,7 @@ func (s *Store) Seal(f *File) (*File, error) {
 			_, err = unix.FcntlInt(f.file.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
 		}
 		if err == nil {
-			reader, err := Reader(f.file) // for its size as it is now
-			if err != nil {
-				return nil, err
-			}
-			return NewFile(reader)
+			return view(f.file) // for its size as it is now
 		}
 		if !errors.Is(err, unix.EAGAIN) {
 			break
@@ -151,11 +173,7 @@ func (s *Store) Make(write func(*os.File) error) (*File, error) {
 	if err := write(out); err != nil {
 		return nil, err
 	}
-	reader, err := Reader(out)
-	if err != nil {
-		return nil, err
-	}
-	return NewFile(reader)
+	return view(out)
 }
 
 // BlankDisk returns a layer that holds an empty file system for a guest's overlay.

@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,28 +17,66 @@ import (
 // link gives f the name path, durably, and returns its checksum. It copies f if
 // it is foreign, has lost its last name, or lies where links cannot be made.
 func (s *Store) link(f *File, path string) (_ string, err error) {
+	if f.unsealed {
+		return "", errors.New("a layer that is not sealed cannot be stored")
+	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.Foreign != "" && f.twin == nil {
-		f.twin, _ = os.Open(s.Path(copiesDir, f.Foreign)) // there may be none yet
+		f.twin, f.sum = s.findCopy(f.Foreign)
 	}
 	source := f.twin
 	if source == nil && f.Foreign == "" {
 		source = f.file
 	}
-	if source == nil || unix.Linkat(unix.AT_FDCWD, procPath(source), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW) != nil {
+	copied := source == nil
+	if !copied {
+		err := unix.Linkat(unix.AT_FDCWD, procPath(source), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
+		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+			return "", &os.PathError{Op: "link", Path: path, Err: err}
+		}
+		copied = err != nil
+	}
+	if copied {
 		if source, err = s.copyTo(f, path); err != nil {
 			return "", err
 		}
 		_ = f.twin.Close()
 		f.twin = source
 	}
+	if copied || f.letGo == nil {
+		s.hold(f, source)
+	}
 	if f.sum == "" {
 		if f.sum, err = s.checksum(source); err != nil {
 			return "", err
 		}
 	}
-	return f.sum, source.Sync()
+	if err := source.Sync(); err != nil {
+		return "", err
+	}
+	if copied && f.Foreign != "" {
+		_ = os.Link(path, s.Path(copiesDir, f.Foreign+"."+f.sum)) // at worst it is copied again
+	}
+	return f.sum, nil
+}
+
+// findCopy opens the copy of a foreign file, if there is one and it is whole.
+func (s *Store) findCopy(version string) (_ *os.File, sum string) {
+	names, _ := s.names(copiesDir) // at worst it is copied again
+	for _, name := range names {
+		want, ok := strings.CutPrefix(name, version+".")
+		if !ok {
+			continue
+		}
+		if f, err := os.Open(s.Path(copiesDir, name)); err == nil {
+			if sum, _ := s.checksum(f); sum == want {
+				return f, sum
+			}
+			_, _ = f.Close(), os.Remove(f.Name())
+		}
+	}
+	return nil, ""
 }
 
 func (s *Store) copyTo(f *File, path string) (*os.File, error) {
@@ -54,7 +92,6 @@ func (s *Store) copyTo(f *File, path string) (*os.File, error) {
 		if now := version(f.FD()); now != f.Foreign && (isLinked(f.file) || withoutCtime(now) != withoutCtime(f.Foreign)) {
 			return nil, fmt.Errorf("%s has changed since the sandbox was created", f.file.Name())
 		}
-		_ = os.Link(path, s.Path(copiesDir, f.Foreign)) // at worst it is copied again
 	}
 	return os.Open(path)
 }
@@ -114,25 +151,4 @@ func (s *Store) startMemos() {
 		}
 	}
 	_ = os.Mkdir(s.Path(sumsDir, s.bootID), 0o700)
-}
-
-// removeFolder removes a folder of links, and then the copies that nothing uses.
-func (s *Store) removeFolder(dir string) error {
-	entries, _ := os.ReadDir(dir) // RemoveAll says if this matters
-	for _, e := range entries {
-		s.removeIfLast(filepath.Join(dir, e.Name()))
-	}
-	err := os.RemoveAll(dir)
-	copies, _ := s.names(copiesDir)
-	for _, name := range copies {
-		s.removeIfLast(s.Path(copiesDir, name))
-	}
-	return err
-}
-
-func (s *Store) removeIfLast(path string) {
-	var stat unix.Stat_t
-	if unix.Lstat(path, &stat) == nil && stat.Nlink == 1 {
-		_, _ = unix.Unlink(s.memoPath(&stat)), unix.Unlink(path) // another process may be first
-	}
 }

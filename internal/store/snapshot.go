@@ -185,6 +185,7 @@ func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File,
 		if f.sum != m.Files[name].Sum {
 			return nil, mismatch(name)
 		}
+		s.hold(f, f.file)
 	}
 	for name, blob := range n.blobs() {
 		if _, listed := m.Files[name]; !listed && name != "state" {

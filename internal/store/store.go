@@ -47,6 +47,7 @@ type Store struct {
 	dir    string
 	bootID string
 	owner  *os.File
+	holds  holds
 	// Owner names this use of the store. All that it makes outside the store
 	// should start with the name, so that Reclaim can find it.
 	Owner string
@@ -60,7 +61,7 @@ func Open(dir, owner string) (_ *Store, err error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, Owner: owner}
+	s := &Store{dir: dir, Owner: owner, holds: holds{counts: map[inode]int{}, anchor: map[inode]string{}}}
 	if err := s.prepare(); err != nil {
 		return nil, err
 	}
@@ -87,15 +88,17 @@ func (s *Store) prepare() error {
 		if found > format {
 			return fmt.Errorf("%s has format %d: %w", s.dir, found, ErrVersion)
 		}
-		return nil
-	}
-	if !errors.Is(err, fs.ErrNotExist) {
+	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	// Each time, since a backup may have left out those that were empty.
 	for _, name := range []string{ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, string(Snapshots), string(Templates), string(Suspended)} {
 		if err := os.MkdirAll(s.Path(name), 0o700); err != nil {
 			return err
 		}
+	}
+	if err == nil {
+		return nil
 	}
 	return s.WriteFile(s.Path("format"), fmt.Appendf(nil, "%d\n", format))
 }
@@ -178,7 +181,10 @@ func (s *Store) publish(path string, fill func(dir string) error) (err error) {
 	} else if err != nil {
 		return os.NewSyscallError("rename", err)
 	}
-	return syncDir(filepath.Dir(path))
+	if err = syncDir(filepath.Dir(path)); err != nil {
+		_ = unix.Rename(path, temporary) // so that a retry finds the name free
+	}
+	return err
 }
 
 // withdraw makes a published folder vanish at once, and then frees it.
