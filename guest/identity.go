@@ -24,6 +24,28 @@ type identity struct {
 	mu       sync.Mutex
 	hostname string
 	ca       string
+
+	switching sync.Mutex
+	latest    uint64 // the order of the last freeze or thaw
+}
+
+// freezeOrThaw serves the request that came on the order-th connection. One that
+// the engine gave up on can get here after its successor, and must not undo it.
+func (a *agent) freezeOrThaw(r *protocol.Request, order uint64) error {
+	id := a.identity
+	id.switching.Lock()
+	defer id.switching.Unlock()
+	if order < id.latest {
+		return errors.New("a later request has overtaken this one")
+	}
+	id.latest = order
+	if r.Op == protocol.OpFreeze {
+		return a.workload.freeze()
+	}
+	if err := id.assume(r.Identity); err != nil {
+		return err
+	}
+	return a.workload.thaw()
 }
 
 func newIdentity(network *protocol.Network) (_ *identity, err error) {
