@@ -57,6 +57,13 @@ type Config struct {
 	// were adopted.
 	Events func(Event)
 
+	// Remote is where suspended sandboxes go, so that any host can resume them: a
+	// folder, or s3://bucket/prefix?endpoint=URL&region=R. By default they stay in
+	// the state folder.
+	Remote string
+	// RemoteCredentials sign the requests to an S3 store. Without them they are anonymous.
+	RemoteCredentials RemoteCredentials
+
 	// ImageLimits bounds pulls and imports.
 	ImageLimits ImageLimits
 	// Upstream says how allowed traffic leaves the host.
@@ -65,6 +72,9 @@ type Config struct {
 	// The default is [slog.Default].
 	Logger *slog.Logger
 }
+
+// RemoteCredentials are the keys to an S3 store. Only temporary ones have a SessionToken.
+type RemoteCredentials struct{ AccessKey, SecretKey, SessionToken string }
 
 // DefaultAssetsDir returns the first of these that holds the VMM, or else the
 // first: ../lib/bulkhead from this program, the same from the bulkhead command
