@@ -4,34 +4,82 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
 // Upstream says how allowed traffic leaves the host. The zero value dials directly.
 type Upstream struct {
-	// Resolver defaults to the host's.
-	Resolver gateway.Resolver
+	// Resolver defaults to the host's. It is asked only about allowed names.
+	Resolver Resolver
 	// RootCAs holds PEM certificates to trust, besides the host's.
 	RootCAs []byte
-	// Proxy is the URL of an HTTP proxy for TCP to public addresses.
+	// Proxy is the http:// or https:// URL of a proxy for TCP to public addresses.
+	// It may hold a user name and password. The environment is not consulted.
 	Proxy string
-	// ProxyByName gives the proxy names where it would get checked addresses.
+	// ProxyByName gives the proxy names where it would get checked addresses. The
+	// proxy must then keep those names out of private ranges itself.
 	ProxyByName bool
+	// Limits caps each sandbox's traffic. For bytes and packets, see [Limits].
+	Limits TrafficLimits
 }
 
-// Event is one record of the network's audit.
-type Event struct {
-	Sandbox string `json:"sandbox"`
-	gateway.Event
+// Resolver finds a name's addresses. A *net.Resolver is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 
-// Denial is something that was denied, however many times.
-type Denial = gateway.Denial
+// TrafficLimits caps what one sandbox can ask of the engine's gateway. A zero field
+// takes its default, and the most is 2^24. A rate admits a burst of one second's worth.
+type TrafficLimits struct {
+	// Connections may be open at once, for each of the guest's TCP, upstream TCP
+	// and UDP. The default is 512.
+	Connections int
+	// Requests may be in progress at once. The default is 512.
+	Requests int
+	// HeaderBytes bounds the headers of a request or a response. The default is 64 KiB.
+	HeaderBytes int
+	// The defaults are 2,000 connections, 5,000 requests and 5,000 DNS queries.
+	ConnectionsPerSecond, RequestsPerSecond, LookupsPerSecond int
+}
+
+func (u *Upstream) internal() gateway.Config {
+	return gateway.Config{Resolver: u.Resolver, RootCAs: u.RootCAs, Proxy: u.Proxy, ProxyByName: u.ProxyByName}
+}
+
+func (u *Upstream) check() error {
+	if err := errors.Join(u.internal().Check(), gateway.Limits(u.Limits).Check()); err != nil {
+		return fmt.Errorf("%w upstream settings: %w", ErrInvalid, err)
+	}
+	return nil
+}
+
+// checkNetwork makes a namespace, as a sandbox with a policy would.
+func checkNetwork(*Config) Check {
+	const name = "networking"
+	if os.Geteuid() != 0 {
+		return Check{Name: name} // checkPrivilege has said all that can be known
+	}
+	namespace, err := netfilter.New()
+	if err == nil {
+		if err = namespace.Close(); err == nil {
+			return Check{Name: name}
+		}
+	}
+	remedy := "mend the cause above"
+	if missing := netfilter.MissingModules(); missing != nil {
+		remedy = fmt.Sprintf("run \"modprobe -a %s\" on the host", strings.Join(missing, " "))
+	}
+	return Check{Name: name, Problem: err.Error(), Remedy: remedy + "; only sandboxes with a policy need this"}
+}
 
 // networks is an engine's gateway, from the first sandbox with a policy on.
 type networks struct {
@@ -47,7 +95,12 @@ func (e *Engine) openNetworks() (err error) {
 	if n.gateway != nil {
 		return nil
 	}
-	n.gateway, err = gateway.Open(gateway.Config{Dir: e.store.Path("gateway"), Resolver: u.Resolver, RootCAs: u.RootCAs, Proxy: u.Proxy, ProxyByName: u.ProxyByName})
+	if err := u.check(); err != nil {
+		return err
+	}
+	config := u.internal()
+	config.Dir = e.store.Path("gateway")
+	n.gateway, err = gateway.Open(config)
 	if err == nil {
 		n.spares = machine.NewSpares(e.config.Spares, n.gateway.Prepare)
 	}
@@ -69,26 +122,15 @@ func (n *networks) close() error {
 }
 
 // startNetwork puts the policy in force on a new network, and describes it in options.
-func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (_ *gateway.Network, err error) {
-	policy, err := s.compiled()
+func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (*gateway.Network, error) {
+	network, err := s.serveNetwork(saved, func(n *networks) (*gateway.Network, error) {
+		if spare, ok := n.spares.Take(); ok {
+			return spare, nil
+		}
+		return n.gateway.Prepare()
+	})
 	if err != nil {
 		return nil, err
-	}
-	if err := s.engine.openNetworks(); err != nil {
-		return nil, err
-	}
-	network, ok := s.engine.networks.spares.Take()
-	if !ok {
-		if network, err = s.engine.networks.gateway.Prepare(); err != nil {
-			return nil, err
-		}
-	}
-	start := gateway.Options{Rules: policy.rules, Saved: saved}
-	if s.events != nil {
-		start.Events = func(e gateway.Event) { s.events(Event{s.id, e}) }
-	}
-	if err := network.Start(start); err != nil {
-		return nil, errors.Join(err, network.Close())
 	}
 	guest := s.engine.networks.gateway.Guest()
 	options.Tap, options.MAC, options.CA = network.Tap(), guest.MAC, string(guest.CA)
@@ -98,15 +140,42 @@ func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (_ *gatew
 	return network, nil
 }
 
+// adoptNetwork puts the policy in force again for a VMM that has outlived its engine
+// and handed back tap, which this closes. The namespace remembers which name has
+// which address, so saved may be nil.
+func (s *Sandbox) adoptNetwork(tap *os.File, saved []byte) (*gateway.Network, error) {
+	defer tap.Close()
+	return s.serveNetwork(saved, func(n *networks) (*gateway.Network, error) { return n.gateway.Adopt(tap) })
+}
+
+func (s *Sandbox) serveNetwork(saved []byte, obtain func(*networks) (*gateway.Network, error)) (*gateway.Network, error) {
+	policy, err := s.compiled()
+	if err != nil {
+		return nil, err
+	}
+	if err := s.engine.openNetworks(); err != nil {
+		return nil, err
+	}
+	network, err := obtain(&s.engine.networks)
+	if err != nil {
+		return nil, err
+	}
+	options := gateway.Options{Rules: policy.rules, Limits: gateway.Limits(s.engine.config.Upstream.Limits), Saved: saved}
+	if s.events != nil {
+		options.Events = func(e gateway.Event) { s.events(newEvent(s.id, &e)) }
+	}
+	if err := network.Start(options); err != nil {
+		return nil, errors.Join(err, network.Close())
+	}
+	return network, nil
+}
+
 // compiled returns the policy, which after a restore is only stored so far.
 func (s *Sandbox) compiled() (_ *compiledPolicy, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.policy == nil {
-		var p Policy
-		if stored := s.settings.Policy; stored != nil {
-			p.Allow, p.Deny = stored.Allow, stored.Deny
-		}
+		p := policyOf(s.settings.Policy)
 		s.policy, err = compilePolicy(&p)
 	}
 	return s.policy, err
@@ -125,7 +194,7 @@ func (s *Sandbox) setPolicy(p *compiledPolicy) {
 func (s *Sandbox) reload(saved settings) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !reflect.DeepEqual(settings{Policy: saved.Policy}.encode(), settings{Policy: s.settings.Policy}.encode()) {
+	if !samePolicy(saved, s.settings) {
 		s.policy = nil
 	}
 	s.settings = saved
@@ -140,13 +209,24 @@ func (s *Sandbox) networkEnv() []string {
 	return append(gateway.TrustEnv(protocol.TrustBundle), s.policy.rules.Env()...)
 }
 
+// withNetworkEnv adds to a sandbox's environment. Its image or its Spec may name
+// another trust bundle, but nothing there replaces a secret's placeholder.
+func (s *Sandbox) withNetworkEnv(env []string) []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.policy == nil {
+		return env
+	}
+	return slices.Concat(gateway.TrustEnv(protocol.TrustBundle), env, s.policy.rules.Env())
+}
+
 // Policy returns the sandbox's rules, without its secrets, or nil if it has no network.
 func (s *Sandbox) Policy() *Policy {
 	stored := s.current().Policy
 	if stored == nil {
 		return nil
 	}
-	return &Policy{Allow: stored.Allow, Deny: stored.Deny}
+	return new(policyOf(stored))
 }
 
 // SetPolicy replaces the policy and the secrets of a sandbox that was created
@@ -161,29 +241,20 @@ func (s *Sandbox) SetPolicy(ctx context.Context, p Policy) error {
 		return err
 	}
 	return s.transition(ctx, "set the policy of", []State{Running, Paused, Suspended}, func(_ context.Context, _ State, r *run) error {
-		if r != nil {
-			if err := r.network.Update(next.rules); err != nil {
-				return err
-			}
-		}
-		changed := s.current()
-		changed.Policy = next.stored
-		if err := s.amend(changed); err != nil {
+		previous, err := s.compiled()
+		if err != nil {
 			return err
 		}
-		s.setPolicy(next)
+		// Storing comes first because it can be undone, and a cut connection cannot.
+		old := s.current()
+		changed := old
+		changed.Policy = next.stored
+		if err := s.amendWith(changed, next); err != nil || r == nil {
+			return err
+		}
+		if err := r.network.Update(next.rules); err != nil {
+			return errors.Join(err, s.amendWith(old, previous))
+		}
 		return nil
 	})
-}
-
-// Denials returns the first 256 distinct things that the policy denied since the
-// sandbox was created, resumed from suspension or rolled back. It works after Close.
-func (s *Sandbox) Denials() []Denial {
-	s.mu.Lock()
-	network := s.network
-	s.mu.Unlock()
-	if network == nil {
-		return nil
-	}
-	return network.Denials()
 }

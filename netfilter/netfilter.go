@@ -9,7 +9,8 @@
 // are not IPv4, or not from [GuestMAC] and [GuestAddr], are dropped.
 //
 // The namespace has no name and no process. It is held only by descriptors,
-// the tap's included, and vanishes when the last of them closes.
+// the tap's included, and vanishes when the last of them closes. So it
+// outlives its owner while a VMM holds the tap, and [Adopt] gives it another.
 //
 // It needs CAP_SYS_ADMIN, CAP_NET_ADMIN and CAP_NET_RAW, a writable /proc/sys,
 // and a kernel with tun, nf_tables, nfnetlink_log, nft_log, nft_tproxy and
@@ -22,6 +23,8 @@ import (
 	"net"
 	"os"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 )
@@ -53,25 +56,37 @@ type Namespace struct {
 
 // New makes a namespace that refuses everything. This is the slow step, and it
 // can be taken ahead of need.
-func New() (_ *Namespace, err error) {
+func New() (*Namespace, error) {
+	return build(enterNewNamespace, false, func(n *Namespace) (index int, err error) {
+		if n.tap, index, err = makeLink(); err == nil {
+			n.release.Close(n.tap)
+		}
+		return index, err
+	})
+}
+
+// build sets up the namespace that enter moves to. link returns its tap's index.
+func build(enter func() error, adopted bool, link func(*Namespace) (int, error)) (_ *Namespace, err error) {
 	n := &Namespace{}
 	defer n.release.OnError(&err)
 	var s sockets
 	defer s.close()
-	err = inNewNamespace(func() (err error) {
-		var index int
-		if n.tap, index, err = makeLink(); err != nil {
+	err = inNamespace(enter, func() error {
+		index, err := link(n)
+		if err != nil {
 			return err
 		}
-		n.release.Close(n.tap)
-		if err := s.open(); err != nil {
+		// The sockets' addresses are the owner's lock, so they come before any change.
+		if err := s.open(); errors.Is(err, unix.EADDRINUSE) {
+			return fmt.Errorf("the namespace still has an owner: %w", err)
+		} else if err != nil {
 			return err
 		}
 		if n.bell, err = newBell(); err != nil {
 			return err
 		}
 		n.release.Close(n.bell)
-		if n.table, err = newTable(index); err != nil {
+		if n.table, err = newTable(index, adopted); err != nil {
 			return err
 		}
 		n.release.Push(n.table.conn.CloseLasting)

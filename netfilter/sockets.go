@@ -28,7 +28,8 @@ type sockets struct{ tcp, udp, raw *os.File }
 func (s *sockets) open() (err error) {
 	local := &unix.SockaddrInet4{Addr: netip.MustParseAddr(GatewayAddr).As4(), Port: proxyPort}
 	s.tcp, err = transparentSocket("TCP", unix.SOCK_STREAM, unix.IPPROTO_TCP, func(fd int) error {
-		return errors.Join(unix.Bind(fd, local), unix.Listen(fd, backlog))
+		// An earlier owner's connections may linger. A second listener is still refused.
+		return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1), unix.Bind(fd, local), unix.Listen(fd, backlog))
 	})
 	if err != nil {
 		return err

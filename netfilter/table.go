@@ -44,21 +44,34 @@ type table struct {
 	table      *nftables.Table
 	policy     *nftables.Chain
 	refused    *nftables.Set
+	labels     *nftables.Set
 	current    *nftables.Set // what policy looks up; nil before the first apply
 	generation uint32
 }
 
-// newTable builds the table in the calling thread's namespace.
-func newTable(tapIndex int) (*table, error) {
-	t := &table{}
+// newTable builds the table in the calling thread's namespace. An adopted one has
+// a table already, which this replaces in one transaction, keeping only its labels.
+func newTable(tapIndex int, adopted bool) (*table, error) {
+	t := &table{table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "bulkhead"}, generation: 2}
+	// Sets get their IDs here, since the library's own counter is a data race.
+	t.refused = &nftables.Set{Table: t.table, Name: "refused", ID: 1, Dynamic: true, Size: maxDestinations, KeyType: opaqueKey(12)}
+	t.labels = &nftables.Set{Table: t.table, Name: labelSet, ID: 2, KeyType: nftables.TypeIPAddr}
 	var err error
 	t.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
 		t.socket = c
 		// Without CapAcknowledge, an error repeats the whole message that caused it.
 		return errors.Join(c.SetWriteBuffer(sendBuffer), c.SetReadBuffer(receiveBuffer), c.SetOption(netlink.CapAcknowledge, true))
 	}))
+	var labels map[netip.Addr]string
+	if err == nil && adopted {
+		if labels, err = t.readLabels(); err != nil {
+			_ = t.socket.Close()
+			return nil, fmt.Errorf("%w: its namespace has no table that this version made: %w", ErrForeign, err)
+		}
+		t.conn.DelTable(t.table)
+	}
 	if err == nil {
-		if err = t.queueBase(tapIndex); err == nil {
+		if err = errors.Join(t.queueBase(tapIndex), t.queueLabels(labels, nil)); err == nil {
 			err = t.exchange(t.conn.Flush)
 		}
 	}
@@ -72,16 +85,11 @@ func newTable(tapIndex int) (*table, error) {
 }
 
 func (t *table) queueBase(tapIndex int) error {
-	t.table = t.conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "bulkhead"})
+	t.conn.AddTable(t.table)
 	for _, name := range []string{countIPv6, countForged, countProtocol, countRefused} {
 		t.conn.AddObj(&nftables.CounterObj{Table: t.table, Name: name})
 	}
-	// Sets get their IDs here, since the library's own counter is a data race.
-	t.generation = 1
-	t.refused = &nftables.Set{
-		Table: t.table, Name: "refused", ID: t.generation, Dynamic: true, Size: maxDestinations, KeyType: opaqueKey(12),
-	}
-	if err := t.conn.AddSet(t.refused, nil); err != nil {
+	if err := errors.Join(t.conn.AddSet(t.refused, nil), t.conn.AddSet(t.labels, nil)); err != nil {
 		return err
 	}
 	chain := func(name string, hook *nftables.ChainHook) *nftables.Chain {

@@ -67,9 +67,15 @@ func (n *Network) resolve(reply *dnsmessage.Message, q dnsmessage.Question) poli
 	if !d.Allowed {
 		reply.RCode = dnsmessage.RCodeNameError
 	} else if q.Type == dnsmessage.TypeA {
+		addr, err := n.names.address(name)
+		if err != nil {
+			n.audit.record(Event{Host: name}.failed(err.Error()))
+			reply.RCode = dnsmessage.RCodeServerFailure
+			return d
+		}
 		reply.Answers = []dnsmessage.Resource{{
 			Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class, TTL: dnsTTL},
-			Body:   &dnsmessage.AResource{A: n.names.address(name).As4()},
+			Body:   &dnsmessage.AResource{A: addr.As4()},
 		}}
 	}
 	return d

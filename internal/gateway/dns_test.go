@@ -2,7 +2,9 @@ package gateway
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"testing"
@@ -61,13 +63,40 @@ func TestAddressesSurviveAForkButNotItsPolicy(t *testing.T) {
 	expectCut(t, fork.dial("198.18.200.1:80"))
 }
 
+// labelled is a table with a map in place of its namespace.
+type labelled struct {
+	names
+	labels map[netip.Addr]string
+	err    error
+}
+
+func newLabelled() *labelled {
+	l := &labelled{labels: map[netip.Addr]string{}}
+	l.label = func(add map[netip.Addr]string, remove ...netip.Addr) error {
+		if l.err == nil {
+			for _, addr := range remove {
+				delete(l.labels, addr)
+			}
+			maps.Copy(l.labels, add)
+		}
+		return l.err
+	}
+	return l
+}
+
+func (l *labelled) give(t *testing.T, name string) netip.Addr {
+	addr, err := l.address(name)
+	require.NoError(t, err)
+	return addr
+}
+
 func TestAFullTableKeepsTheNamesInUse(t *testing.T) {
-	var table names
+	table := newLabelled()
 	require.NoError(t, table.restore(nil))
-	used, unused := table.address("used.example.com"), table.address("unused.example.com")
+	used, unused := table.give(t, "used.example.com"), table.give(t, "unused.example.com")
 	for i := range 70_000 {
 		name := fmt.Sprintf("%063d.%063d.%063d.%057d.com", i, 0, 0, 0)
-		if addr := table.address(name); table.name(addr) != name || table.name(used) != "used.example.com" {
+		if addr := table.give(t, name); table.name(addr) != name || table.name(used) != "used.example.com" {
 			t.Fatalf("name %d at %s spoiled the table", i, addr)
 		}
 		if i == 2*maxNames {
@@ -75,7 +104,23 @@ func TestAFullTableKeepsTheNamesInUse(t *testing.T) {
 		}
 	}
 	assert.Len(t, table.byName, maxNames)
-	require.NoError(t, new(names).restore(table.save()))
+	restored, heir := newLabelled(), newLabelled()
+	require.NoError(t, restored.restore(table.save()))
+	assert.True(t, maps.Equal(table.labels, restored.labels))
+	require.NoError(t, heir.inherit(table.labels))
+	assert.Equal(t, used, heir.give(t, "used.example.com"))
+}
+
+func TestAnAddressIsGivenOnlyOnceItIsKept(t *testing.T) {
+	table := newLabelled()
+	require.NoError(t, table.restore(nil))
+	table.err = errors.New("no memory")
+	for range 2 {
+		_, err := table.address("example.com")
+		require.ErrorIs(t, err, table.err)
+	}
+	table.err = nil
+	assert.Equal(t, "example.com", table.labels[table.give(t, "example.com")])
 }
 
 func TestBadSavedStateIsRefused(t *testing.T) {
@@ -86,16 +131,16 @@ func TestBadSavedStateIsRefused(t *testing.T) {
 		`{"version":1,"names":[{"name":"127.1","slot":1}]}`:                   "damaged",
 		`{"version":1,"names":[{"name":"a","slot":1},{"name":"b","slot":1}]}`: "damaged",
 	} {
-		assert.ErrorContains(t, new(names).restore([]byte(data)), want, data)
+		assert.ErrorContains(t, newLabelled().restore([]byte(data)), want, data)
 	}
 }
 
 func FuzzSavedNames(f *testing.F) {
 	f.Add([]byte(`{"version":1,"last":65535,"names":[{"name":"example.com","slot":1}]}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		var table, again names
+		table, again := newLabelled(), newLabelled()
 		if table.restore(data) == nil {
-			require.Equal(t, "new.example.com", table.name(table.address("new.example.com")))
+			require.Equal(t, "new.example.com", table.name(table.give(t, "new.example.com")))
 			require.NoError(t, again.restore(table.save()))
 			require.Equal(t, table.save(), again.save())
 		}

@@ -177,6 +177,8 @@ func (l *fakeLink) Drops() (netfilter.Drops, error) { return netfilter.Drops{}, 
 func (l *fakeLink) WaitForDrops() error             { <-l.closed; return net.ErrClosed }
 func (l *fakeLink) Close() error                    { l.close(); return nil }
 
+func (l *fakeLink) Label(map[netip.Addr]string, ...netip.Addr) error { return nil }
+
 func (l *fakeLink) Apply(...netfilter.Layer) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

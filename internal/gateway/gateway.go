@@ -23,6 +23,7 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
+	"os"
 	"slices"
 	"sync"
 
@@ -66,22 +67,31 @@ type Gateway struct {
 	isHost func(netip.Addr) bool
 }
 
+// Check returns what is wrong with c, apart from its Dir.
+func (c Config) Check() error {
+	proxy, err := parseProxy(c.Proxy)
+	switch {
+	case err != nil:
+		return err
+	case c.ProxyByName && proxy == nil:
+		return errors.New("names are to go to a proxy, but no proxy is set")
+	case len(c.RootCAs) > 0 && !x509.NewCertPool().AppendCertsFromPEM(c.RootCAs):
+		return errors.New("the extra root CAs hold no certificate; give them as PEM")
+	}
+	return nil
+}
+
 // Open checks c, and loads or makes the certificate authority.
 func Open(c Config) (_ *Gateway, err error) {
+	if err := c.Check(); err != nil {
+		return nil, fmt.Errorf("gateway: %w", err)
+	}
 	g := &Gateway{resolver: c.Resolver, proxyByName: c.ProxyByName, dial: new(net.Dialer).DialContext, isHost: policy.IsHost}
 	if g.resolver == nil {
 		g.resolver = net.DefaultResolver
 	}
-	if g.proxy, err = parseProxy(c.Proxy); err != nil {
-		return nil, err
-	}
-	if c.ProxyByName && g.proxy == nil {
-		return nil, errors.New("gateway: names are to go to a proxy, but no proxy is set")
-	}
+	g.proxy, _ = parseProxy(c.Proxy) // checked above
 	extra := slices.Clone(c.RootCAs)
-	if len(extra) > 0 && !x509.NewCertPool().AppendCertsFromPEM(extra) {
-		return nil, errors.New("gateway: the extra root CAs hold no certificate; give them as PEM")
-	}
 	// Reading the host's roots takes milliseconds, and many engines never need them.
 	g.roots = sync.OnceValue(func() *x509.CertPool {
 		pool, err := x509.SystemCertPool()
@@ -140,4 +150,23 @@ func (g *Gateway) Prepare() (*Network, error) {
 		return nil, err
 	}
 	return newNetwork(g, ns, ns.UDP()), nil
+}
+
+// Adopt makes a network for a guest that has outlived its own, as
+// [netfilter.Adopt] describes. It refuses everything until it is started. Every
+// address that the guest was given still stands for the same name.
+func (g *Gateway) Adopt(tap *os.File) (*Network, error) {
+	ns, err := netfilter.Adopt(tap)
+	if err != nil {
+		return nil, err
+	}
+	n := newNetwork(g, ns, ns.UDP())
+	labels, err := ns.Labels()
+	if err == nil {
+		n.inherited, err = len(labels) > 0, n.names.inherit(labels)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("gateway: adopt the network's names: %w", err), n.Close())
+	}
+	return n, nil
 }

@@ -32,13 +32,19 @@ const (
 	helloTimeout = 10 * time.Second
 )
 
+// Check returns the error that [Network.Start] would for these limits.
+func (l Limits) Check() error {
+	_, err := l.withDefaults()
+	return err
+}
+
 func (l Limits) withDefaults() (Limits, error) {
 	for field, fallback := range map[*int]int{
 		&l.Connections: 512, &l.Requests: 512, &l.HeaderBytes: 64 << 10,
 		&l.ConnectionsPerSecond: 2000, &l.RequestsPerSecond: 5000, &l.LookupsPerSecond: 5000,
 	} {
 		if *field < 0 || *field > maxLimit {
-			return l, fmt.Errorf("gateway: a limit of %d is out of range; give 1 to %d, or 0 for the default", *field, maxLimit)
+			return l, fmt.Errorf("a limit of %d is out of range; give 1 to %d, or 0 for the default", *field, maxLimit)
 		}
 		if *field == 0 {
 			*field = fallback

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"time"
@@ -18,6 +19,7 @@ type link interface {
 	Tap() *os.File
 	TCP() net.Listener
 	Apply(...netfilter.Layer) error
+	Label(add map[netip.Addr]string, remove ...netip.Addr) error
 	Drops() (netfilter.Drops, error)
 	WaitForDrops() error
 	Close() error
@@ -34,6 +36,7 @@ type Options struct {
 	Rules  *Rules
 	Limits Limits
 	// Saved is what [Network.Save] returned for the snapshot being restored.
+	// An adopted network that has names of its own ignores it.
 	Saved []byte
 	// Events gets the audit events, one call at a time, until Close returns.
 	// Traffic waits for it, and it must not call the Network.
@@ -48,6 +51,8 @@ type Network struct {
 	ctx     context.Context // ends at Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+
+	inherited bool // names came with the namespace
 
 	names  names
 	leaves leaves
@@ -70,6 +75,7 @@ type Network struct {
 
 func newNetwork(g *Gateway, l link, packets packetConn) *Network {
 	n := &Network{gateway: g, link: l, packets: packets, helloTimeout: helloTimeout, grants: map[*grant]struct{}{}}
+	n.names.label = l.Label
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	return n
 }
@@ -90,8 +96,10 @@ func (n *Network) Start(o Options) (err error) {
 	if n.limits, err = o.Limits.withDefaults(); err != nil {
 		return err
 	}
-	if err := n.names.restore(o.Saved); err != nil {
-		return fmt.Errorf("gateway: %w", err)
+	if !n.inherited {
+		if err := n.names.restore(o.Saved); err != nil {
+			return fmt.Errorf("gateway: %w", err)
+		}
 	}
 	if err := n.apply(o.Rules); err != nil {
 		return err

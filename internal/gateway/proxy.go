@@ -27,7 +27,7 @@ func parseProxy(text string) (*url.URL, error) {
 	// The error would quote the password.
 	u, err := url.Parse(text)
 	if err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" || len(u.Path) > 1 || u.RawQuery != "" || u.Fragment != "" {
-		return nil, errors.New("gateway: the proxy is not a URL such as http://user:password@proxy.example.com:3128")
+		return nil, errors.New("the proxy is not a URL such as http://user:password@proxy.example.com:3128")
 	}
 	if u.Port() == "" {
 		u.Host = net.JoinHostPort(u.Hostname(), map[string]string{"http": "80", "https": "443"}[u.Scheme])
