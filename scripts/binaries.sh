@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds the programs in out/, and the disks that hold nothing but one of them.
+# Builds the programs in out/, and the disks that hold nothing else.
 . "$(dirname "$0")/lib.sh"
 lock binaries
 umask 022
@@ -9,23 +9,24 @@ export CGO_ENABLED=0
 # up to date. A VCS stamp would change every program at every commit.
 compile() { go build -trimpath -buildvcs=false -o "$work/$1" -ldflags="$2" "${@:3}"; }
 
-# program_disk NAME PROGRAM PATH FOLDER... makes a disk of one program and empty folders.
+# program_disk NAME ITEM... makes a disk of programs, given as PATH=PROGRAM, and empty folders.
 program_disk() {
-	local name=$1 program=$2 path=$3 tree=$work/$1.tree
-	shift 3
+	local name=$1 tree=$work/$1.tree item
 	rm -rf "$tree"
-	mkdir -p "${@/#/$tree/}"
-	cp "$program" "$tree/$path"
+	mkdir "$tree"
+	for item in "${@:2}"; do
+		if [[ $item == *=* ]]; then cp "$work/bin/${item#*=}" "$tree/${item%=*}"; else mkdir "$tree/$item"; fi
+	done
 	make_disk "$tree" "$name"
 }
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
 compile bin/ "-X main.version=$version" ./cmd/bulkhead
-compile bin/ '-s -w' ./cmd/bulkhead-{emulate,vmm,guest}
+compile bin/ '-s -w' ./cmd/bulkhead-{emulate,vmm,guest} ./bench/internal/load
 compile bin/ '-s -w -E main.start' ./bench/internal/echo
 
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
 publish "$work/bin/bulkhead-vmm" "$assets/bulkhead-vmm"
-program_disk agent.erofs "$work/bin/bulkhead-guest" init dev proc lower disk root
-program_disk bench.erofs "$work/bin/echo" echo dev
+program_disk agent.erofs init=bulkhead-guest dev proc lower disk root
+program_disk bench.erofs echo=echo load=load dev
