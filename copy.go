@@ -33,11 +33,11 @@ func (s *Sandbox) CopyIn(ctx context.Context, hostPath, guestPath string) error 
 	if err = cmp.Or(checkText("path", guestPath, maxPath), err); err == nil {
 		err = files.upload(&protocol.Request{
 			Op: protocol.OpUnpack, Path: protocol.Text(s.current().resolve(guestPath)), To: protocol.Text(filepath.Base(hostPath)), User: files.owner(),
-		}, func(conn *protocol.Conn) error {
+		}, func(conn *protocol.Conn) (_, err error) {
 			if err := tree.Pack(conn, hostPath); err != nil {
-				return err
+				return nil, err
 			}
-			return conn.Send(protocol.Reply{})
+			return nil, conn.Send(protocol.Reply{})
 		})
 	}
 	if err != nil {
@@ -48,14 +48,22 @@ func (s *Sandbox) CopyIn(ctx context.Context, hostPath, guestPath string) error 
 
 // CopyOut is CopyIn the other way. It writes nothing outside hostPath, and makes
 // no device and no setuid, setgid or sticky bit. Links are copied as links,
-// wherever they point, so take care in following them. After an error, the files
-// that did arrive are whole.
+// wherever they point, so take care in following them, as a later hostPath too.
+// The guest decides whether guestPath is a file or a folder, so it can replace
+// anything in a hostPath that is a folder. After an error, the files that did
+// arrive are whole.
 func (s *Sandbox) CopyOut(ctx context.Context, guestPath, hostPath string, limits CopyLimits) error {
 	if hostPath == "" || limits.Bytes < 0 || limits.Entries < 0 {
 		return fmt.Errorf("%w copy: it needs a destination, and limits that are not negative", ErrInvalid)
 	}
 	if err := checkText("path", guestPath, maxPath); err != nil {
 		return err
+	}
+	// A file would be renamed over it, which for /dev/null or /dev/stdout is a disaster.
+	if info, err := os.Lstat(hostPath); err == nil && !info.Mode().IsRegular() {
+		if info, err = os.Stat(hostPath); err != nil || !info.IsDir() {
+			return fmt.Errorf("%w destination %q: it is neither a regular file nor a folder", ErrInvalid, hostPath)
+		}
 	}
 	source := s.current().resolve(guestPath)
 	call, err := s.open(ctx, &protocol.Request{Op: protocol.OpPack, Path: protocol.Text(source)})

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,7 +57,7 @@ func (s *Sandbox) dial(ctx context.Context, network, address string) (net.Conn, 
 	if err := call.Release(); err != nil {
 		return nil, err
 	}
-	return &guestConn{Reader: call.Rest(), socket: call.Stream.File, remote: guestAddr(address)}, nil
+	return &guestConn{reader: call.Rest(), socket: call.Stream.File, remote: guestAddr(address)}, nil
 }
 
 type guestAddr string
@@ -65,13 +66,17 @@ func (guestAddr) Network() string  { return "tcp" }
 func (a guestAddr) String() string { return string(a) }
 
 type guestConn struct {
-	io.Reader
 	socket *os.File
 	remote guestAddr
+
+	mu     sync.Mutex
+	reader io.Reader // the socket, behind a buffer
 }
 
 func (c *guestConn) Read(p []byte) (int, error) {
-	n, err := c.Reader.Read(p)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n, err := c.reader.Read(p)
 	return n, c.wrap("read", err)
 }
 

@@ -170,31 +170,30 @@ func (f *FS) ReadFile(name string) ([]byte, error) {
 	return data, err
 }
 
-// WriteFile makes or replaces a file, which appears whole or not at all.
+// WriteFile makes or replaces a regular file, which appears whole or not at all.
 func (f *FS) WriteFile(name string, content io.Reader, mode fs.FileMode) error {
 	return f.do(protocol.OpWrite, name, func(r *protocol.Request) error {
 		r.Mode = mode
-		return f.upload(r, func(conn *protocol.Conn) error {
-			readErr, sendErr := conn.SendAll(content)
-			return cmp.Or(readErr, sendErr)
-		})
+		return f.upload(r, func(conn *protocol.Conn) (readErr, sendErr error) { return conn.SendAll(content) })
 	})
 }
 
 // upload sends what follows a request, and then waits for its reply.
-func (f *FS) upload(r *protocol.Request, send func(*protocol.Conn) error) error {
+func (f *FS) upload(r *protocol.Request, send func(*protocol.Conn) (readErr, sendErr error)) error {
 	call, err := f.box.open(f.ctx, r)
 	if err != nil {
 		return err
 	}
 	defer call.Close()
+	readErr, sendErr := send(call.Conn)
+	if readErr != nil {
+		return readErr
+	}
 	// A guest that refuses stops reading, and its reply says why.
-	if err := send(call.Conn); err != nil && !errors.Is(err, syscall.EPIPE) && !errors.Is(err, syscall.ECONNRESET) {
-		if errors.Is(err, io.ErrUnexpectedEOF) {
-			return err // the source's, since a send cannot give it
-		}
-		return call.Explain(err)
-	} else if _, refusal := call.Reply(); refusal != nil || err == nil {
+	if sendErr != nil && !errors.Is(sendErr, syscall.EPIPE) && !errors.Is(sendErr, syscall.ECONNRESET) {
+		return call.Explain(sendErr)
+	}
+	if _, refusal := call.Reply(); refusal != nil || sendErr == nil {
 		return refusal
 	}
 	return errMalformed

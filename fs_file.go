@@ -81,6 +81,9 @@ func (f *file) Read(p []byte) (int, error) {
 }
 
 func (f *file) Seek(offset int64, whence int) (int64, error) {
+	if f.closed {
+		return 0, pathError("seek", f.name, fs.ErrClosed)
+	}
 	switch whence {
 	case io.SeekCurrent:
 		offset += f.offset
@@ -98,6 +101,9 @@ func (f *file) Seek(offset int64, whence int) (int64, error) {
 }
 
 func (f *file) ReadDir(n int) (entries []fs.DirEntry, err error) {
+	if f.closed {
+		return nil, pathError("list", f.name, fs.ErrClosed)
+	}
 	if !f.info.IsDir() {
 		return nil, pathError("list", f.name, syscall.ENOTDIR)
 	}

@@ -117,6 +117,12 @@ func write(path string, content io.Reader, mode fs.FileMode, u user) error {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
+	// The rename would replace a device or a FIFO.
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return syscall.EISDIR
+	} else if err == nil && !info.Mode().IsRegular() {
+		return syscall.EINVAL
+	}
 	f, err := os.CreateTemp(filepath.Dir(path), ".bulkhead-")
 	if err != nil {
 		return err

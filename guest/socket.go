@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"reflect"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,9 @@ func dial(family int, address unix.Sockaddr) (*os.File, error) {
 	if errors.Is(err, unix.EINPROGRESS) {
 		err = awaitConnection(socket)
 	}
+	if err == nil && family != unix.AF_VSOCK && connectedToItself(fd) {
+		err = unix.ECONNREFUSED
+	}
 	if err != nil {
 		_ = socket.Close()
 		return nil, os.NewSyscallError("connect", err)
@@ -36,6 +40,14 @@ func dial(family int, address unix.Sockaddr) (*os.File, error) {
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // only a matter of speed
 	}
 	return socket, nil
+}
+
+// connectedToItself detects TCP's simultaneous open: with nobody listening on a
+// local port, the kernel may pick that very port as the source.
+func connectedToItself(fd int) bool {
+	local, _ := unix.Getsockname(fd)
+	peer, err := unix.Getpeername(fd)
+	return err == nil && reflect.DeepEqual(local, peer)
 }
 
 func awaitConnection(socket *os.File) (failure error) {
@@ -79,7 +91,7 @@ func accept(listener *os.File) (stream *os.File, err error) {
 				return true
 			case errors.Is(err, unix.EAGAIN):
 				return false
-			case errors.Is(err, unix.ENOMEM), errors.Is(err, unix.ENFILE), errors.Is(err, unix.EMFILE):
+			case !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ECONNABORTED):
 				time.Sleep(10 * time.Millisecond) // no event says that there is room again
 			}
 		}

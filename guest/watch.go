@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -69,14 +70,19 @@ func watch(conn *protocol.Conn, root string, recursive bool) error {
 // add watches a folder. What a new one holds already may have been missed, so
 // that is announced.
 func (w *watcher) add(folder string, announce bool) error {
-	mask := uint32(unix.IN_ONLYDIR)
+	mask := uint32(unix.IN_ONLYDIR | unix.IN_EXCL_UNLINK | unix.IN_DONT_FOLLOW)
+	if folder == "." {
+		mask = mask&^unix.IN_DONT_FOLLOW | unix.IN_MOVE_SELF
+	}
 	for _, k := range eventKinds {
 		mask |= k.mask
 	}
 	path := filepath.Join(w.root, folder)
 	err := control(w.inotify, func(fd int) error {
 		wd, err := unix.InotifyAddWatch(fd, path, mask)
-		w.folders[int32(wd)] = folder
+		if err == nil {
+			w.folders[int32(wd)] = folder
+		}
 		return err
 	})
 	var children []fs.DirEntry
@@ -105,14 +111,18 @@ func (w *watcher) add(folder string, announce bool) error {
 }
 
 func (w *watcher) handle(wd int32, mask uint32, name string) error {
-	folder := w.folders[wd]
+	folder, known := w.folders[wd]
 	switch {
 	case mask&unix.IN_Q_OVERFLOW != 0:
 		return fmt.Errorf("changes came faster than they were read: %w", unix.EOVERFLOW)
-	case mask&unix.IN_IGNORED != 0 && folder == ".":
+	case !known:
+		return nil
+	case mask&(unix.IN_IGNORED|unix.IN_MOVE_SELF) != 0 && folder == ".":
 		return fmt.Errorf("the watched folder is gone: %w", unix.ENOENT)
 	case mask&unix.IN_IGNORED != 0:
 		delete(w.folders, wd)
+	case mask&unix.IN_MOVED_FROM != 0 && mask&unix.IN_ISDIR != 0:
+		w.forget(filepath.Join(folder, name))
 	}
 	for _, k := range eventKinds {
 		if mask&k.mask == 0 || name == "" {
@@ -125,6 +135,17 @@ func (w *watcher) handle(wd int32, mask uint32, name string) error {
 		return w.add(name, true)
 	}
 	return nil
+}
+
+// forget stops watching a folder that has moved, perhaps out of sight.
+func (w *watcher) forget(moved string) {
+	for wd, folder := range w.folders {
+		if folder == moved || strings.HasPrefix(folder, moved+"/") {
+			delete(w.folders, wd)
+			// It fails only if the watch has ended already.
+			_ = control(w.inotify, func(fd int) error { _, err := unix.InotifyRmWatch(fd, uint32(wd)); return err })
+		}
+	}
 }
 
 func (w *watcher) send(name, kind string) error {

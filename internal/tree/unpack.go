@@ -1,6 +1,7 @@
 package tree
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -12,7 +13,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,7 +22,11 @@ import (
 // ErrLimit means that a tree has too many entries or bytes.
 var ErrLimit = errors.New("over the limit")
 
-const maxPath = 4096
+const (
+	maxPath = 4096
+	// maxNames bounds the bytes of names and link targets, which are held in memory.
+	maxNames = 256 << 20
+)
 
 // Options says what a tree may do where it is unpacked.
 type Options struct {
@@ -53,17 +57,18 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 	if !first.Mode.IsDir() && !existed && !strings.HasSuffix(destination, "/") {
 		destination, name = filepath.Dir(destination), filepath.Base(destination)
 	}
-	if err := os.MkdirAll(destination, 0o755); err != nil {
+	if err := u.makeDestination(destination); err != nil {
 		return err
 	}
 	if u.root, err = os.OpenRoot(destination); err != nil {
 		return err
 	}
 	defer u.root.Close()
+	defer u.current.close()
 
 	if !first.Mode.IsDir() {
 		first.Name = protocol.Text(name)
-		err = u.file(first)
+		err = named(first, u.file(first))
 	} else if u.made["."] = fs.ModeDir; !existed {
 		u.folders = append(u.folders, first)
 	}
@@ -76,7 +81,7 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 	}
 	// Folders get their modes and times last, and the deepest first.
 	for _, e := range slices.Backward(u.folders) {
-		err = errors.Join(err, u.finish(string(e.Name), e))
+		err = cmp.Or(err, named(e, u.finishFolder(e)))
 	}
 	return err
 }
@@ -85,10 +90,29 @@ type unpacker struct {
 	Options
 	conn    *protocol.Conn
 	root    *os.Root
+	current openFolder
 	made    map[string]fs.FileMode // the type of each entry so far
 	folders []*protocol.Entry
 	bytes   int64
+	names   int64
 	entries int64
+}
+
+// makeDestination is MkdirAll, and gives what it makes to the tree's owner.
+func (u *unpacker) makeDestination(dir string) error {
+	err := os.Mkdir(dir, 0o755)
+	if parent := filepath.Dir(filepath.Clean(dir)); errors.Is(err, fs.ErrNotExist) && parent != dir {
+		if err = u.makeDestination(parent); err == nil {
+			err = os.Mkdir(dir, 0o755)
+		}
+	}
+	if errors.Is(err, fs.ErrExist) {
+		return nil // opening it shows whether it is a folder
+	}
+	if err != nil || u.UID < 0 {
+		return err
+	}
+	return os.Lchown(dir, u.UID, u.GID)
 }
 
 func (u *unpacker) next() (*protocol.Entry, error) {
@@ -109,7 +133,11 @@ func (u *unpacker) next() (*protocol.Entry, error) {
 	if len(e.Name) > maxPath || len(e.Target) > maxPath {
 		return nil, fmt.Errorf("a path has more than %d bytes: %w", maxPath, ErrLimit)
 	}
-	if err := u.charge(int64(len(e.Name) + len(e.Target))); err != nil {
+	size := int64(len(e.Name) + len(e.Target))
+	if u.names += size; u.names > maxNames {
+		return nil, fmt.Errorf("the tree's names have more than %d bytes: %w", maxNames, ErrLimit)
+	}
+	if err := u.charge(size); err != nil {
 		return nil, err
 	}
 	return e, nil
@@ -133,89 +161,138 @@ func (u *unpacker) add(e *protocol.Entry) (err error) {
 	case e.Mode.Type() == fs.ModeDir:
 		err = u.folder(e)
 	case e.Mode.Type() == fs.ModeSymlink:
-		err = u.replace(name, func(temporary string) error {
-			if err := u.root.Symlink(string(e.Target), temporary); err != nil {
+		err = u.replace(name, func(folder int, temporary string) error {
+			if err := unix.Symlinkat(string(e.Target), folder, temporary); err != nil {
 				return err
 			}
-			return u.finish(temporary, e)
+			return cmp.Or(u.setOwner(folder, temporary), setTime(folder, temporary, e))
 		})
 	case e.Mode.Type() == 0 && e.Target == "":
 		err = u.file(e)
 	case e.Mode.Type() == 0 && linked && kind == 0:
-		err = u.replace(name, func(temporary string) error { return u.root.Link(string(e.Target), temporary) })
+		err = u.replace(name, func(_ int, temporary string) error {
+			return u.root.Link(string(e.Target), path.Join(path.Dir(name), temporary))
+		})
 	default:
 		return fmt.Errorf("%w: the entry %q is of a kind that is not copied", protocol.ErrMalformed, name)
 	}
 	u.made[name] = e.Mode.Type()
-	// The error would show the name as it is.
+	return named(e, err)
+}
+
+// named says which entry err is about. A name is quoted, as it may be meant to
+// steer a terminal.
+func named(e *protocol.Entry, err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	} else if linkErr, ok := errors.AsType[*os.LinkError](err); ok {
 		err = linkErr.Err
 	}
 	if err != nil {
-		return fmt.Errorf("%q: %w", name, err)
+		return fmt.Errorf("%q: %w", e.Name, err)
 	}
 	return nil
 }
 
+// openFolder saves walking from the root for each of a folder's entries.
+type openFolder struct {
+	name string
+	file *os.File
+}
+
+func (f *openFolder) close() { _ = f.file.Close() } // it may be nil
+
+// enter returns a descriptor of a folder under the root, good until the next call.
+func (u *unpacker) enter(name string) (int, error) {
+	if u.current.name != name {
+		file, err := u.root.OpenFile(name, os.O_RDONLY|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return -1, err
+		}
+		u.current.close()
+		u.current = openFolder{name, file}
+	}
+	return int(u.current.file.Fd()), nil
+}
+
 func (u *unpacker) folder(e *protocol.Entry) error {
-	err := u.root.Mkdir(string(e.Name), 0o700)
-	if info, _ := u.root.Lstat(string(e.Name)); err != nil && (info == nil || !info.IsDir()) {
+	parent, err := u.enter(path.Dir(string(e.Name)))
+	if err != nil {
 		return err
+	}
+	name := path.Base(string(e.Name))
+	if err := unix.Mkdirat(parent, name, 0o700); err != nil {
+		var stat unix.Stat_t
+		if unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
+			return err
+		}
 	}
 	u.folders = append(u.folders, e)
 	return nil
 }
 
+func (u *unpacker) finishFolder(e *protocol.Entry) error {
+	folder, err := u.enter(string(e.Name))
+	if err != nil {
+		return err
+	}
+	return cmp.Or(u.setOwner(folder, "."), setTime(folder, ".", e), u.current.file.Chmod(e.Mode&u.Modes))
+}
+
 func (u *unpacker) file(e *protocol.Entry) error {
-	return u.replace(string(e.Name), func(temporary string) error {
-		f, err := u.root.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	return u.replace(string(e.Name), func(folder int, temporary string) error {
+		fd, err := unix.Openat(folder, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 		if err != nil {
 			return err
 		}
-		room := u.MaxBytes - u.bytes
-		body := u.conn.Body()
-		n, err := io.Copy(f, io.LimitReader(body, room))
-		if err == nil && n == room {
-			extra, _ := io.CopyN(io.Discard, body, 1)
-			n += extra
-		}
-		if err := errors.Join(err, f.Close(), u.charge(n)); err != nil {
-			return err
-		}
-		return u.finish(temporary, e)
+		f := os.NewFile(uintptr(fd), temporary)
+		// The owner goes before the mode, since a change of owner clears setuid.
+		return cmp.Or(u.content(f), u.setOwner(folder, temporary), f.Chmod(e.Mode&u.Modes), f.Close(), setTime(folder, temporary, e))
 	})
 }
 
+func (u *unpacker) content(f *os.File) error {
+	b := protocol.NewBuffer()
+	defer b.Free()
+	for body := u.conn.Body(); ; {
+		n, err := body.Read(b[:])
+		if err == io.EOF {
+			return nil
+		}
+		if err := cmp.Or(err, u.charge(int64(n))); err != nil {
+			return err
+		}
+		if _, err := f.Write(b[:n]); err != nil {
+			return err
+		}
+	}
+}
+
 // replace has create make a file beside name, and renames it into place.
-func (u *unpacker) replace(name string, create func(temporary string) error) error {
-	temporary := path.Join(path.Dir(name), ".bulkhead-"+strconv.FormatUint(rand.Uint64(), 36))
-	err := create(temporary)
-	if err == nil {
-		err = u.root.Rename(temporary, name)
+func (u *unpacker) replace(name string, create func(folder int, temporary string) error) error {
+	folder, err := u.enter(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	temporary := ".bulkhead-" + strconv.FormatUint(rand.Uint64(), 36)
+	if err = create(folder, temporary); err == nil {
+		err = unix.Renameat(folder, temporary, folder, path.Base(name))
 	}
 	if err != nil {
-		_ = u.root.Remove(temporary) // it may not have been made
+		_ = unix.Unlinkat(folder, temporary, 0) // it may not have been made
 	}
 	return err
 }
 
-func (u *unpacker) finish(name string, e *protocol.Entry) error {
-	if u.UID >= 0 {
-		if err := u.root.Lchown(name, u.UID, u.GID); err != nil {
-			return err
-		}
+func (u *unpacker) setOwner(folder int, name string) error {
+	if u.UID < 0 {
+		return nil
 	}
-	modified := time.Unix(e.Seconds, min(max(e.Nano, 0), 999_999_999))
-	if e.Mode.Type() != fs.ModeSymlink {
-		return errors.Join(u.root.Chtimes(name, time.Time{}, modified), u.root.Chmod(name, e.Mode&u.Modes))
-	}
-	folder, err := u.root.Open(path.Dir(name))
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: modified.Unix(), Nsec: int64(modified.Nanosecond())}}
-	return unix.UtimesNanoAt(int(folder.Fd()), path.Base(name), times, unix.AT_SYMLINK_NOFOLLOW)
+	return unix.Fchownat(folder, name, u.UID, u.GID, unix.AT_SYMLINK_NOFOLLOW)
+}
+
+func setTime(folder int, name string, e *protocol.Entry) error {
+	// Larger numbers of nanoseconds have special meanings.
+	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: e.Seconds, Nsec: min(max(e.Nano, 0), 999_999_999)}}
+	return unix.UtimesNanoAt(folder, name, times, unix.AT_SYMLINK_NOFOLLOW)
 }
