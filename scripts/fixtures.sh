@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds the Debian root that the end-to-end tests run real software on, as a
-# folder, an EROFS disk and a tar file under out/fixtures. DEBIAN_MIRROR overrides
-# the mirror that apt is configured with.
+# folder, an EROFS disk and a tar file under out/fixtures, and then the images.
+# DEBIAN_MIRROR overrides the mirror that apt is configured with.
 . "$(dirname "$0")/lib.sh"
 
 suite=bookworm
@@ -64,7 +64,7 @@ fi
 
 lock fixtures
 key=$(digest <scripts/fixtures.sh)
-if is_current fixtures "$key" "$fixtures"/debian{,.img,.tar}; then exit; fi
+if is_current fixtures "$key" "$fixtures"/debian{,.img,.tar}; then exec scripts/fixture-images.sh; fi
 say "Building the tests' Debian root in out/fixtures (a few minutes, once)"
 mkdir -p "$fixtures"
 log=$work/fixtures.log
@@ -74,3 +74,4 @@ if ! as_root env http_proxy="${http_proxy:-}" https_proxy="${https_proxy:-}" uns
 	die "could not build the Debian root; the whole log is in $log"
 fi
 mark_current fixtures "$key"
+exec scripts/fixture-images.sh
