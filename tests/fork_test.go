@@ -1,0 +1,217 @@
+//go:build host
+
+package tests
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+func TestForksCarryOnApart(t *testing.T) {
+	parent := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{Labels: map[string]string{"job": "a"}})
+	shell := snapStartShell(t, parent)
+	shell.ask(t, parent, "mine=parent; echo parent >/file; sync")
+
+	_, err := parent.Fork(t.Context(), 0)
+	require.ErrorIs(t, err, bulkhead.ErrInvalid)
+	_, err = parent.Fork(t.Context(), 1025)
+	require.ErrorIs(t, err, bulkhead.ErrInvalid)
+
+	forks := snapFork(t, parent, rounds(3, 50))
+	all, drawn := append(slices.Clone(forks), parent), map[string]bool{}
+	for _, box := range all {
+		drawn[shell.ask(t, box, `read -r first </proc/sys/kernel/random/uuid; echo "$first"`)] = true
+		assert.Equal(t, "parent parent", shell.ask(t, box, `read -r text </file; echo "$mine $text"`))
+		shell.ask(t, box, fmt.Sprintf("mine=%s; echo $mine >/file; echo $mine >/dev/shm/file; %s", box.ID(), snapFromDisk))
+	}
+	assert.Len(t, drawn, len(all), "first random bytes")
+	for _, box := range all {
+		assert.Equal(t, strings.Repeat(box.ID()+" ", 3), shell.ask(t, box, `read -r a </file; read -r b </dev/shm/file; echo "$mine $a $b "`))
+		assert.Equal(t, box.ID(), snapRead(t, box, "etc/hostname"))
+		assert.Contains(t, snapRead(t, box, "etc/hosts"), "127.0.1.1\t"+box.ID())
+		assert.Equal(t, "a", box.Info().Labels["job"])
+	}
+
+	t.Run("a fork outlives its parent and forks in turn", func(t *testing.T) {
+		require.NoError(t, parent.Close())
+		grandchild := snapFork(t, forks[0], 1)[0]
+		assert.Equal(t, forks[0].ID(), shell.ask(t, grandchild, "echo $mine"))
+		assert.Equal(t, grandchild.ID(), output(t, grandchild, "hostname"))
+	})
+}
+
+func TestCopiesAreRenewedBeforeUserCodeRuns(t *testing.T) {
+	parent := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{})
+	// This never rests, so it would run in any instant that a copy left to it.
+	spinner, err := parent.Command(t.Context(), "sh", "-c", `
+		date 010100002001 >/dev/null
+		while :; do
+			read -r random </proc/sys/kernel/random/uuid
+			read -r name </proc/sys/kernel/hostname
+			[ "$name" = `+parent.ID()+` ] || break
+			echo "$random" >>/dev/shm/before
+		done
+		read -r random </proc/sys/kernel/random/uuid
+		echo "$random" >/dev/shm/after`).Background()
+	require.NoError(t, err)
+	snapAwait(t, "the first draw", func() bool {
+		info, err := parent.FS().Stat("dev/shm/before")
+		return err == nil && info.Size() > 0
+	})
+	old, err := parent.FS().Stat("dev/shm/before")
+	require.NoError(t, err)
+	require.Less(t, old.ModTime().Year(), 2002, "the parent's clock is in the past")
+
+	require.NoError(t, parent.Pause(t.Context()))
+	began := time.Now()
+	before, after := map[string]bool{}, map[string]bool{}
+	forks := snapFork(t, parent, rounds(3, 10))
+	assert.Equal(t, bulkhead.Paused, parent.State())
+	for _, fork := range forks {
+		require.NoError(t, fork.Process(spinner.ID).Wait(t.Context()))
+		before[snapRead(t, fork, "dev/shm/before")], after[snapRead(t, fork, "dev/shm/after")] = true, true
+		info, err := fork.FS().Stat("dev/shm/after")
+		require.NoError(t, err)
+		assert.WithinRange(t, info.ModTime(), began.Add(-time.Second), time.Now().Add(time.Second))
+	}
+	assert.Len(t, before, 1, "no copy drew anything more under its parent's name")
+	assert.Len(t, after, len(forks))
+}
+
+func TestForkLeavesTheParentsStreamsAlone(t *testing.T) {
+	parent := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{})
+	cat := parent.Command(t.Context(), "cat")
+	in, err := cat.StdinPipe()
+	require.NoError(t, err)
+	out, err := cat.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cat.Start())
+
+	sent, received, stop := sha256.New(), sha256.New(), make(chan struct{})
+	go func() {
+		defer in.Close()
+		for {
+			select {
+			case <-stop:
+				return
+			default:
+				_, _ = io.CopyN(io.MultiWriter(in, sent), rand.Reader, 16<<10) // a failure shows in the sums
+			}
+		}
+	}()
+	for range rounds(2, 20) {
+		// The stream is backed up in both directions at each fork.
+		_, err := io.CopyN(received, out, 96<<10)
+		require.NoError(t, err)
+		fork := snapFork(t, parent, 1)[0]
+		// New connections must not be caught by the resets of the old ones.
+		errs := make(chan error)
+		for range 8 {
+			go func() { _, err := fork.FS().Stat("etc"); errs <- err }()
+		}
+		for range 8 {
+			assert.NoError(t, <-errs)
+		}
+		require.NoError(t, fork.Close())
+	}
+	close(stop)
+	_, err = io.Copy(received, out)
+	require.NoError(t, err)
+	require.NoError(t, cat.Wait())
+	assert.Equal(t, sent.Sum(nil), received.Sum(nil))
+}
+
+func TestForksSurviveLoad(t *testing.T) {
+	engine := open(t, bulkhead.Config{})
+	box := create(t, engine, bulkhead.Spec{CPUs: 2})
+	data := make([]byte, 512<<10)
+	_, _ = rand.Read(data)
+	snapWrite(t, box, "data", string(data))
+	want := fmt.Sprintf("%x", sha256.Sum256(data))
+	// SHA-256 runs on vector registers. Each loop logs a line a turn.
+	for _, loop := range []string{
+		`cp /data /copy; ` + snapFromDisk + `; sha256sum /copy >>/dev/shm/disk`,
+		`sha256sum /data /data /data /data >>/dev/shm/vector`,
+		`sleep 0.01 && echo ` + want + ` >>/dev/shm/timer`,
+	} {
+		_, err := box.Command(t.Context(), "sh", "-c", "while :; do "+loop+"; done").Background()
+		require.NoError(t, err)
+	}
+	turns := map[string]int{}
+	progress := func() {
+		for _, log := range []string{"disk", "vector", "timer"} {
+			text, _ := box.FS().ReadFile("dev/shm/" + log)
+			turns[log] = strings.Count(string(text), "\n")
+		}
+		for log, last := range turns {
+			snapAwait(t, "the "+log+" loop", func() bool {
+				require.NoError(t, box.Err())
+				text, _ := box.FS().ReadFile("dev/shm/" + log)
+				for line := range strings.Lines(string(text)) {
+					require.True(t, strings.HasPrefix(line, want), "%s: %s", log, line)
+				}
+				turns[log] = strings.Count(string(text), "\n")
+				return turns[log] > last
+			})
+		}
+	}
+	progress()
+	for round := range rounds(3, 100) {
+		if round%10 == 1 {
+			name := snapTake(t, engine, box)
+			require.NoError(t, box.Rollback(t.Context(), name))
+			require.NoError(t, engine.RemoveSnapshot(name))
+		} else {
+			next := snapFork(t, box, 1)[0]
+			require.NoError(t, box.Close())
+			box = next
+		}
+		if round%10 == 9 {
+			progress()
+		}
+	}
+	progress()
+	t.Log("lines logged:", turns)
+}
+
+func TestManyForksLiveAtOnce(t *testing.T) {
+	parent := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{})
+	forks := snapFork(t, parent, rounds(4, 200))
+	for _, fork := range forks {
+		assert.Equal(t, fork.ID(), output(t, fork, "hostname"))
+	}
+	var total int64
+	for _, fork := range forks {
+		assert.Equal(t, fork.ID(), snapRead(t, fork, "proc/sys/kernel/hostname"))
+		total += snapHostMemory(t, fork, "smaps_rollup", "Pss")
+	}
+	t.Logf("%d copies, with a mean PSS of %d KiB", len(forks), total/int64(len(forks))>>10)
+}
+
+func TestForkKeepsMemoryAboveTheHole(t *testing.T) {
+	engine := open(t, bulkhead.Config{})
+	// Linux takes its first pages from the top, so anything past 3 GiB will do.
+	box := create(t, engine, bulkhead.Spec{Memory: int64(rounds(3*gib+256*mib, 5*gib)), Cold: true})
+	shell := snapStartShell(t, box)
+	fill := "dd if=/dev/urandom bs=1M count=" + strconv.Itoa(rounds(1, 64)) + " of=/dev/shm/"
+	const sum = "sha256sum /dev/shm/a /dev/shm/b"
+	shell.ask(t, box, fill+"a")
+	box = snapFork(t, box, 1)[0]
+	shell.ask(t, box, fill+"b")
+	want := shell.ask(t, box, sum)
+	require.Regexp(t, `^[0-9a-f]{64} .*\n[0-9a-f]{64} `, want)
+	require.Regexp(t, `zone +Normal\s+pages free +\d+(.|\n)*?managed +[1-9]`, snapRead(t, box, "proc/zoneinfo"))
+	assert.Equal(t, want, shell.ask(t, snapFork(t, box, 1)[0], sum))
+}
