@@ -29,7 +29,7 @@ type launch struct {
 	ours, theirs          undo.Stack
 }
 
-func prepare(c *protocol.Command) (_ *launch, err error) {
+func prepare(c *protocol.Command, null *os.File) (_ *launch, err error) {
 	if c == nil || len(c.Args) == 0 {
 		return nil, errors.New("no command")
 	}
@@ -59,10 +59,7 @@ func prepare(c *protocol.Command) (_ *launch, err error) {
 	if c.Stdin {
 		l.stdin, err = l.pipe(0, u)
 	} else {
-		var null int
-		if err = openAt(&null, unix.AT_FDCWD, os.DevNull, unix.O_RDONLY); err == nil {
-			l.give(null, 1)
-		}
+		l.attr.Files = append(l.attr.Files, null.Fd())
 	}
 	if err == nil {
 		l.stdout, err = l.pipe(1, u)
@@ -107,11 +104,8 @@ func findProgram(name, dir, path string) (string, error) {
 	}
 	denied := ""
 	for _, folder := range filepath.SplitList(path) {
-		if !filepath.IsAbs(folder) {
-			folder = dir + "/" + folder
-		}
 		var stat unix.Stat_t
-		candidate := folder + "/" + name
+		candidate := inFolder(dir, folder) + "/" + name
 		if unix.Stat(candidate, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
 			continue
 		}
@@ -124,6 +118,14 @@ func findProgram(name, dir, path string) (string, error) {
 		return denied, nil
 	}
 	return "", &protocol.Error{Message: protocol.Text(fmt.Sprintf("%q is not in PATH", name)), Errno: int(unix.ENOENT), NotFound: true}
+}
+
+// inFolder does not clean the path, since ".." may follow a link.
+func inFolder(dir, path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return dir + "/" + path
 }
 
 func (l *launch) give(fd, times int) {
@@ -180,12 +182,27 @@ func resize(terminal int, size *protocol.Terminal) error {
 	return unix.IoctlSetWinsize(terminal, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Columns})
 }
 
+// exec starts the command. Call it for one command at a time.
 func (l *launch) exec(cgroup int) (pid int, err error) {
-	l.attr.Sys.CgroupFD = cgroup
-	if pid, err = syscall.ForkExec(l.program, l.args, &l.attr); err != nil {
-		failure := protocol.NewError(fmt.Errorf("%q: %w", l.args[0], err))
-		failure.NotFound = errors.Is(err, unix.ENOENT)
-		return 0, failure
+	attr := l.attr
+	attr.Sys.CgroupFD = cgroup
+	if attr.Sys.Credential.Uid != 0 {
+		// ForkExec would enter the folder as the user, and Docker does so as root.
+		// The agent itself uses no relative path.
+		if err := unix.Chdir(attr.Dir); err != nil {
+			return 0, fmt.Errorf("working folder %q: %w", attr.Dir, err)
+		}
+		defer func() { _ = unix.Chdir("/") }()
+		attr.Dir = ""
 	}
-	return pid, nil
+	if pid, err = syscall.ForkExec(l.program, l.args, &attr); err == nil {
+		return pid, nil
+	}
+	missing := errors.Is(err, unix.ENOENT)
+	if missing && unix.Access(inFolder(l.attr.Dir, l.program), unix.F_OK) == nil {
+		err = fmt.Errorf("its interpreter or dynamic loader: %w", err)
+	}
+	failure := protocol.NewError(fmt.Errorf("%q: %w", l.args[0], err))
+	failure.NotFound = missing
+	return 0, failure
 }

@@ -23,6 +23,7 @@ const (
 // processes is the table of what the agent has started. It reaps orphans too.
 type processes struct {
 	workload *workload
+	null     *os.File // held open, since the workload can remove it
 
 	mu        sync.Mutex
 	lastID    uint64
@@ -32,8 +33,12 @@ type processes struct {
 }
 
 func newProcesses(w *workload) (*processes, error) {
-	t := &processes{workload: w, byID: map[uint64]*process{}, byPID: map[int]*process{}}
-	err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20})
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return nil, err
+	}
+	t := &processes{workload: w, null: null, byID: map[uint64]*process{}, byPID: map[int]*process{}}
+	err = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20})
 	err = errors.Join(err, unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}))
 	// No signal from the workload may end the agent.
 	for _, s := range []unix.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP,
@@ -92,7 +97,7 @@ func (t *processes) run(conn *protocol.Conn, r *protocol.Request) (err error) {
 }
 
 func (t *processes) start(c *protocol.Command) (*process, error) {
-	l, err := prepare(c)
+	l, err := prepare(c, t.null)
 	if err != nil {
 		return nil, err
 	}

@@ -36,7 +36,10 @@ func resolveUser(name, group, passwd, groups string) (u user, err error) {
 	u.home = "/"
 	if len(account) >= 6 {
 		u.Gid, _ = parseID(account[3])
-		u.home = account[5]
+		// exec would refuse every command, given a NUL in HOME.
+		if home := account[5]; home != "" && len(home) < syscall.PathMax && !strings.Contains(home, "\x00") {
+			u.home = home
+		}
 	}
 	if group != "" {
 		u.Gid, _, err = findAccount("group", group, groups)
