@@ -99,6 +99,9 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.Var(sizeFlag{&s.Limits.DiskBytes}, "disk-rate", "bytes a second, for each disk")
 	flags.Int64Var(&s.Limits.DiskOps, "disk-ops", 0, "`operations` a second, for each disk")
 	flags.Var(sizeFlag{&s.Limits.NetworkBytes}, "network-rate", "bytes a second, in each direction")
+	flags.Int64Var(&s.Limits.NetworkPackets, "network-packets", 0, "`packets` a second, in each direction")
+	flags.Var(sizeFlag{&s.Limits.HostDiskBytes}, "host-disk-rate", "bytes a second that reach the host's disk, in each direction")
+	flags.Int64Var(&s.Limits.HostDiskOps, "host-disk-ops", 0, "the same in `operations`")
 	flags.StringArrayVarP(&s.Env, "env", "e", nil, "set `NAME=VALUE`, or pass on NAME")
 	flags.StringVarP(&s.Dir, "workdir", "w", "", "the working `folder`")
 	flags.StringVarP(&s.User, "user", "u", "", "run as `USER[:GROUP]`")
@@ -108,7 +111,7 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 
 func (f *specFlags) build(cmd *cobra.Command) (spec bulkhead.Spec, err error) {
 	// An unset shell variable must not mean "the default".
-	for _, name := range []string{"image", "rootfs", "from", "user", "cpus", "cpu-limit"} {
+	for _, name := range []string{"image", "rootfs", "from", "user", "cpus", "cpu-limit", "disk-ops", "network-packets", "host-disk-ops"} {
 		if flag := cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == flag.DefValue {
 			return spec, fmt.Errorf("--%s cannot be %q", name, flag.DefValue)
 		}

@@ -1,13 +1,11 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -17,21 +15,13 @@ import (
 )
 
 func newImageCommand() *cobra.Command {
-	image := &cobra.Command{
-		Use:   "image",
-		Short: "Pull, import, list and remove images",
-		// Without these, cobra answers a mistyped subcommand with help and status 0.
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
 	ls := &cobra.Command{
 		Use:   "ls",
 		Short: "List the stored images",
 		Args:  cobra.NoArgs,
 		RunE:  imageAction(listImages),
 	}
-	ls.Flags().Bool("json", false, "print JSON")
-	image.AddCommand(&cobra.Command{
+	return group("image", "Pull, import, list and remove images", &cobra.Command{
 		Use:     "pull REF",
 		Short:   "Fetch an image from its registry, and print its digest",
 		Example: "  bulkhead image pull registry.example.com/team/app:1.2",
@@ -44,23 +34,12 @@ func newImageCommand() *cobra.Command {
 			"  docker save app:1 | bulkhead image import - app:1",
 		Args: cobra.ExactArgs(2),
 		RunE: imageAction(importImage),
-	}, ls, &cobra.Command{
+	}, withJSONFlag(ls), &cobra.Command{
 		Use:   "rm NAME...",
 		Short: "Remove images that no sandbox runs",
 		Args:  cobra.MinimumNArgs(1),
 		RunE:  imageAction(removeImages),
 	})
-	return image
-}
-
-func imageAction(action func(*cobra.Command, *bulkhead.Engine, []string) error) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) error {
-		engine, err := openEngine(cmd)
-		if err != nil {
-			return err
-		}
-		return errors.Join(action(cmd, engine, args), engine.Close())
-	}
 }
 
 func pullImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error {
@@ -89,17 +68,9 @@ func importImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) err
 
 func listImages(cmd *cobra.Command, engine *bulkhead.Engine, _ []string) error {
 	infos, err := engine.Images()
-	if asJSON, _ := cmd.Flags().GetBool("json"); asJSON {
-		out := json.NewEncoder(cmd.OutOrStdout())
-		out.SetIndent("", "  ")
-		return errors.Join(err, out.Encode(infos))
-	}
-	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 3, ' ', 0)
-	fmt.Fprintln(table, "NAME\tDIGEST\tSIZE\tADDED")
-	for _, i := range infos {
-		fmt.Fprintf(table, "%s\t%.19s\t%s\t%s\n", i.Name, i.Digest, imageSize(i.Size), i.Added.Local().Format(time.DateTime))
-	}
-	return errors.Join(err, table.Flush())
+	return errors.Join(err, printList(cmd, infos, "NAME\tDIGEST\tSIZE\tADDED", func(i bulkhead.ImageInfo) string {
+		return fmt.Sprintf("%s\t%.19s\t%s\t%s", i.Name, i.Digest, imageSize(i.Size), i.Added.Local().Format(time.DateTime))
+	}))
 }
 
 func removeImages(_ *cobra.Command, engine *bulkhead.Engine, names []string) (err error) {
@@ -173,12 +144,4 @@ func progressBar(p bulkhead.ImageProgress) string {
 	}
 	filled := int(min(float64(p.Done)/float64(p.Total), 1) * progressBarWidth)
 	return fmt.Sprintf("  [%-*s]  %s of %s", progressBarWidth, strings.Repeat("=", filled), imageSize(p.Done), imageSize(p.Total))
-}
-
-func imageSize(n int64) string {
-	size, units := float64(n)/1024, "KMGT"
-	for size >= 1024 && len(units) > 1 {
-		size, units = size/1024, units[1:]
-	}
-	return fmt.Sprintf("%.1f %ciB", size, units[0])
 }

@@ -47,20 +47,32 @@ var endingSignals = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP,
 
 func main() {
 	// A closed pipe must be an error, so that sandboxes are still cleaned up.
-	signal.Ignore(syscall.SIGPIPE)
-	err := newRootCommand().ExecuteContext(watchSignals(context.Background()))
-	code := 0
-	if status, ok := errors.AsType[*exitStatus](err); ok {
-		code, err = status.code, status.cause
-	} else if stopped, ok := errors.AsType[interruption](err); ok {
-		code, err = statusSignal+int(stopped), nil
-	} else if err != nil {
-		code = statusFailed
-	}
+	// Ignoring the signal would do that too, but for every child as well.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	ctx := watchSignals(context.Background())
+	code, err := outcome(ctx, newRootCommand().ExecuteContext(ctx))
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bulkhead:", err)
 	}
 	os.Exit(code)
+}
+
+// outcome returns the program's exit status, and what it has to say, if anything.
+func outcome(ctx context.Context, err error) (int, error) {
+	if err == nil {
+		return 0, nil
+	}
+	if status, ok := errors.AsType[*exitStatus](err); ok {
+		return status.code, status.cause
+	}
+	stopped, ok := errors.AsType[interruption](context.Cause(ctx))
+	if !ok {
+		return statusFailed, err
+	}
+	if errors.Is(err, stopped) || errors.Is(err, context.Canceled) {
+		err = nil
+	}
+	return statusSignal + int(stopped), err
 }
 
 func newRootCommand() *cobra.Command {
@@ -78,7 +90,10 @@ func newRootCommand() *cobra.Command {
 	flags.String("cgroup-parent", "", "the `cgroup` to put sandboxes below")
 	flags.Bool("no-cgroups", false, "run with no limits on CPU time and the VMM's memory")
 	flags.String("jail-ids", "", "the user and group ids for jails, as `FIRST:COUNT`")
-	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newImageCommand(), newVolumeCommand(), &cobra.Command{
+	flags.Var(sizeFlag{new(int64)}, "image-size", "the most that an image may unpack to (default 128G)")
+	flags.Int64("image-entries", 0, "the same as a `number` of files (default 2000000)")
+	flags.Int64("image-ratio", 0, "the same as a `multiple` of its packed size (default 100)")
+	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newBenchCommand(), newImageCommand(), newVolumeCommand(), newTemplateCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
@@ -116,6 +131,13 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 			return config, fmt.Errorf("--jail-ids %q: use FIRST:COUNT, such as 2000000:65536", ids)
 		}
 	}
+	limits := &config.ImageLimits
+	limits.Size = *cmd.Flags().Lookup("image-size").Value.(sizeFlag).bytes
+	for name, limit := range map[string]*int64{"image-entries": &limits.Entries, "image-ratio": &limits.Ratio} {
+		if *limit, _ = cmd.Flags().GetInt64(name); *limit < 1 && cmd.Flags().Changed(name) {
+			return config, fmt.Errorf("--%s must be at least 1", name)
+		}
+	}
 	if config.StateDir, err = stateDir(cmd); err != nil {
 		return config, err
 	}
@@ -129,4 +151,15 @@ func openEngine(cmd *cobra.Command) (*bulkhead.Engine, error) {
 		return nil, err
 	}
 	return bulkhead.Open(config)
+}
+
+// imageAction gives action an engine, and closes it afterwards.
+func imageAction(action func(*cobra.Command, *bulkhead.Engine, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		engine, err := openEngine(cmd)
+		if err != nil {
+			return err
+		}
+		return errors.Join(action(cmd, engine, args), engine.Close())
+	}
 }

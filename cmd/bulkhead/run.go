@@ -93,7 +93,13 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 	if err = f.execute(cmd, box, args); err != nil {
 		reportDenials(cmd.ErrOrStderr(), box.Denials())
 	}
-	if ctx.Err() != nil || box.Err() != nil {
+	if ctx.Err() != nil {
+		return cmp.Or(err, context.Cause(ctx))
+	}
+	if box.Err() != nil && err != nil {
+		if len(outputs) > 0 {
+			failures = errors.New("--output: the sandbox has ended, so nothing was copied")
+		}
 		return err
 	}
 	for _, pair := range outputs {
@@ -109,6 +115,9 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 func withFailures(err, failures error) error {
 	if status, ok := errors.AsType[*exitStatus](err); ok {
 		return &exitStatus{status.code, errors.Join(status.cause, failures)}
+	}
+	if stopped, ok := errors.AsType[interruption](err); ok {
+		return &exitStatus{statusSignal + int(stopped), failures}
 	}
 	return errors.Join(err, failures)
 }
@@ -131,15 +140,41 @@ func (f *runFlags) execute(cmd *cobra.Command, box *bulkhead.Sandbox, args []str
 		defer restore()
 		c.Terminal = new(terminalSize())
 	}
-	if err := c.Start(); err != nil {
-		return commandStatus(err)
+	// The command can write, and be answered with a signal, before Start returns.
+	started := make(chan struct{})
+	defer forwardSignals(ctx, func(s syscall.Signal) {
+		select {
+		case <-started:
+			_ = c.Process.SignalGroup(ctx, s) // it may just have ended
+		case <-ctx.Done():
+		}
+	})()
+	ended := make(chan error, 1)
+	go func() {
+		err := c.Start()
+		if err == nil {
+			close(started)
+			if f.terminal {
+				go followSize(ctx, *c.Terminal, c.Process.Resize)
+			}
+			err = c.Wait()
+		}
+		ended <- commandStatus(err)
+	}()
+	select {
+	case err := <-ended:
+		return err
+	case <-ctx.Done():
 	}
-	// A command that has just ended needs neither.
-	defer forwardSignals(ctx, func(s syscall.Signal) { _ = c.Process.SignalGroup(ctx, s) })()
-	if f.terminal {
-		go followSize(ctx, *c.Terminal, c.Process.Resize)
+	// After a timeout there may be output to copy, but a guest that has stopped
+	// answering must not hold this program up.
+	select {
+	case <-ended:
+		return context.Cause(ctx)
+	case <-cmd.Context().Done():
+	case <-time.After(signalGrace):
 	}
-	return commandStatus(c.Wait())
+	return withFailures(context.Cause(ctx), box.Close())
 }
 
 func withTimeout(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {

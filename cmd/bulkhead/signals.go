@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// signalGrace is how long a command has to end after SIGTERM or SIGHUP.
+// signalGrace is how long a command has to end after SIGTERM, SIGHUP or its timeout.
 const signalGrace = 10 * time.Second
 
 type forwarderKey struct{}

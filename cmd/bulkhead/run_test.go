@@ -1,0 +1,117 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+func TestBadRunFlagsAreRefusedByName(t *testing.T) {
+	for args, want := range map[string]string{
+		"":                              "name a command",
+		"--memory=lots true":            "such as 512M",
+		"--memory=512 true":             "from 64 MiB",
+		"--disk=2T true":                "to 1024 GiB",
+		"--cpus=0 true":                 "--cpus cannot be",
+		"--cpus=33 true":                "1 to 32",
+		"--cpu-limit=NaN true":          "CPU limit",
+		"--disk-ops=-1 true":            "rate limit",
+		"--host-disk-ops=-1 true":       "rate limit",
+		"--user= true":                  "--user cannot be",
+		"--image=a --rootfs=b true":     "only one of",
+		"--timeout=-1s true":            "cannot be negative",
+		"--env==x true":                 "NAME=VALUE",
+		"--copy=a true":                 "HOST:GUEST",
+		"--volume=a:/b:rx true":         "NAME:PATH",
+		"--jail-ids=0:5 true":           "FIRST:COUNT",
+		"--jail-ids=5:5x true":          "FIRST:COUNT",
+		"--image-ratio=0 true":          "at least 1",
+		"--state= true":                 "needs a folder",
+		"--no-such-flag true":           `see "bulkhead run --help"`,
+		"--memory=99999999999999G true": "such as 512M",
+	} {
+		root := newRootCommand()
+		root.SetArgs(append([]string{"run", "--state", t.TempDir()}, strings.Fields(args)...))
+		code, err := outcome(t.Context(), root.ExecuteContext(t.Context()))
+		require.ErrorContains(t, err, want, args)
+		require.Equal(t, statusFailed, code, args)
+	}
+}
+
+func TestImageLimitFlagsReachAnImport(t *testing.T) {
+	tree := t.TempDir()
+	for _, name := range []string{"a", "b", "c"} {
+		require.NoError(t, os.WriteFile(filepath.Join(tree, name), make([]byte, 4096), 0o644))
+	}
+	for flag, want := range map[string]error{"--image-entries=2": bulkhead.ErrImageLimit, "--image-size=8K": bulkhead.ErrImageLimit, "--image-size=1M": nil} {
+		root := newRootCommand()
+		root.SetOut(new(strings.Builder))
+		root.SetErr(new(strings.Builder))
+		root.SetArgs([]string{"image", "import", "--state", t.TempDir(), flag, tree, "small"})
+		require.ErrorIs(t, root.ExecuteContext(t.Context()), want, flag)
+	}
+}
+
+func TestSizes(t *testing.T) {
+	for text, want := range map[string]int64{
+		"1": 1, "512M": 512 << 20, "512mb": 512 << 20, "4GiB": 4 << 30, "1.5G": 3 << 29, "1 T": 1 << 40,
+		"": 0, "0": 0, "-1M": 0, "1.5": 0, "1e3": 0, "0x10": 0, "InfG": 0, "1i": 0, "1MM": 0, "8192T": 0,
+	} {
+		size, err := parseSize(text)
+		require.Equal(t, want, size, text)
+		require.Equal(t, want == 0, err != nil, text)
+	}
+}
+
+func FuzzParseSize(f *testing.F) {
+	f.Add("1.5GiB")
+	f.Fuzz(func(t *testing.T, text string) {
+		if size, err := parseSize(text); err == nil {
+			again, err := parseSize(strconv.FormatInt(size, 10))
+			require.NoError(t, err)
+			require.Equal(t, size, again)
+		}
+	})
+}
+
+func FuzzAnyTwoPathsCanBePaired(f *testing.F) {
+	f.Add(`a:b\c`, `/d\:e`)
+	f.Fuzz(func(t *testing.T, host, guest string) {
+		escape := strings.NewReplacer(":", `\:`).Replace
+		pairs, err := parsePairs("copy", "HOST:GUEST", []string{escape(host) + ":" + escape(guest)})
+		if host != "" && guest != "" && !strings.HasSuffix(host, `\`) && !strings.Contains(host+guest, "\x00") {
+			require.NoError(t, err)
+			require.Equal(t, [][2]string{{host, guest}}, pairs)
+		}
+	})
+}
+
+func TestAFailureToCleanUpIsNeverHidden(t *testing.T) {
+	stuck := errors.New("stuck")
+	stopped, cancel := context.WithCancelCause(t.Context())
+	cancel(interruption(syscall.SIGTERM))
+	for _, c := range []struct {
+		ctx  context.Context
+		err  error
+		want int
+	}{
+		{t.Context(), nil, 125},
+		{t.Context(), commandStatus(&bulkhead.ExitError{Code: 3}), 3},
+		{t.Context(), commandStatus(&bulkhead.ExitError{Code: 137, OutOfMemory: true}), 137},
+		{stopped, fmt.Errorf("boot: %w", context.Cause(stopped)), 143},
+	} {
+		code, err := outcome(c.ctx, withFailures(c.err, stuck))
+		require.Equal(t, c.want, code)
+		require.ErrorIs(t, err, stuck)
+	}
+}
