@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
@@ -197,6 +198,23 @@ func (f *FS) upload(r *protocol.Request, send func(*protocol.Conn) (readErr, sen
 		return refusal
 	}
 	return errMalformed
+}
+
+// Symlink makes name a link to target, in place of any file or link that is there.
+// It makes missing parents.
+func (f *FS) Symlink(target, name string) error {
+	return f.do("symlink", name, func(r *protocol.Request) error {
+		if name == "." || target == "" || checkText("", target, maxPath) != nil {
+			return fs.ErrInvalid
+		}
+		now := time.Now().Unix()
+		r.Op, r.Path = protocol.OpUnpack, protocol.Text(path.Dir(string(r.Path)))
+		parent := &protocol.Entry{Name: ".", Mode: fs.ModeDir | 0o755, Seconds: now}
+		link := &protocol.Entry{Name: protocol.Text(path.Base(name)), Mode: fs.ModeSymlink, Target: protocol.Text(target), Seconds: now}
+		return f.upload(r, func(conn *protocol.Conn) (_, err error) {
+			return nil, cmp.Or(conn.Send(protocol.Reply{Entry: parent}), conn.Send(protocol.Reply{Entry: link}), conn.Send(protocol.Reply{}))
+		})
+	})
 }
 
 // Mkdir makes a folder.
