@@ -90,7 +90,7 @@ func (c *Cmd) request(detach bool) (*protocol.Request, error) {
 		return nil, fmt.Errorf("%w command: there is none", ErrInvalid)
 	}
 	saved := c.box.current()
-	env := slices.Concat(c.box.networkEnv(), protocol.Convert[string](saved.Env), c.Env)
+	env := slices.Concat(c.box.withNetworkEnv(protocol.Convert[string](saved.Env)), c.Env)
 	err := cmp.Or(checkEnv(c.Env), checkList("argument", slices.Concat(c.Args, env)),
 		checkText("working folder", c.Dir, maxPath), checkText("user", c.User, maxPath), checkText("label", c.Label, maxLabels))
 	return &protocol.Request{Op: protocol.OpStart, Command: &protocol.Command{

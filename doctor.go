@@ -37,7 +37,7 @@ func Diagnose(ctx context.Context, config Config) []Check {
 		return []Check{{"settings", err.Error(), "correct them"}}
 	}
 	var checks []Check
-	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkHostKernel, checkCgroups, checkPrograms, checkGuestKernel} {
+	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkHostKernel, checkCgroups, checkNetwork, checkPrograms, checkGuestKernel} {
 		checks = append(checks, check(&c))
 	}
 	if slices.ContainsFunc(checks, func(c Check) bool { return c.Problem != "" }) {

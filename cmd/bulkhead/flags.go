@@ -125,6 +125,8 @@ func (f *specFlags) build(cmd *cobra.Command) (spec bulkhead.Spec, err error) {
 		}
 		spec.Volumes = append(spec.Volumes, bulkhead.Mount{Volume: fields[0], Path: fields[1], ReadOnly: len(fields) == 3 && fields[2] == "ro"})
 	}
-	spec.Policy, err = f.network.policy()
-	return spec, err
+	if spec.Policy, err = f.network.policy(); err != nil {
+		return spec, err
+	}
+	return spec, checkSecretsStayOut(&spec)
 }

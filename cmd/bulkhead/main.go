@@ -93,6 +93,7 @@ func newRootCommand() *cobra.Command {
 	flags.Var(sizeFlag{new(int64)}, "image-size", "the most that an image may unpack to (default 128G)")
 	flags.Int64("image-entries", 0, "the same as a `number` of files (default 2000000)")
 	flags.Int64("image-ratio", 0, "the same as a `multiple` of its packed size (default 100)")
+	registerUpstreamFlags(flags)
 	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newBenchCommand(), newImageCommand(), newVolumeCommand(), newTemplateCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
@@ -137,6 +138,9 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 		if *limit, _ = cmd.Flags().GetInt64(name); *limit < 1 && cmd.Flags().Changed(name) {
 			return config, fmt.Errorf("--%s must be at least 1", name)
 		}
+	}
+	if config.Upstream, err = upstreamConfig(cmd.Flags()); err != nil {
+		return config, err
 	}
 	if config.StateDir, err = stateDir(cmd); err != nil {
 		return config, err

@@ -6,6 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -42,6 +45,7 @@ one ends the sandbox.`,
 	flags.SetInterspersed(false)
 	flags.SortFlags = false
 	f.register(flags)
+	registerAuditFlag(flags)
 	flags.DurationVar(&f.timeout, "timeout", 0, "kill the command and all that it started after this long")
 	flags.BoolVarP(&f.terminal, "tty", "t", false, "give the command a terminal")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "replace the image's ENTRYPOINT with this `program`, or with none")
@@ -68,6 +72,13 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 	case len(args) == 0 && spec.Image == "" && spec.Snapshot == "" && f.entrypoint == "":
 		return errors.New(`name a command, as in "bulkhead run -- uname -a"`)
 	}
+	// An output may bring links, which a later one inside it would follow.
+	slices.SortStableFunc(outputs, func(a, b [2]string) int { return depth(b[1]) - depth(a[1]) })
+	finishAudit, err := openAudit(cmd.Flags(), &spec.Events)
+	if err != nil {
+		return err
+	}
+	defer func() { err = withFailures(err, finishAudit()) }()
 	engine, err := openEngine(cmd)
 	if err != nil {
 		return err
@@ -109,6 +120,11 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 		_, err = box.Snapshot(ctx, bulkhead.SnapshotOptions{Name: f.save})
 	}
 	return err
+}
+
+func depth(path string) int {
+	path, _ = filepath.Abs(path) // if this fails, so does the copy
+	return strings.Count(path, "/")
 }
 
 // withFailures keeps a failed command's status, and adds what else went wrong.
