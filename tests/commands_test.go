@@ -247,9 +247,9 @@ func TestCommandSeesAContainer(t *testing.T) {
 			assert.Contains(t, mounts, mount)
 		}
 		out, err := as("nobody", "", "sh", "-ec", `for d in null zero full random urandom tty ptmx; do test -c /dev/$d -a -r /dev/$d -a -w /dev/$d; done
-			: >/dev/shm/a >/tmp/a; test -d /dev/fd/; uname -n; cat /etc/hostname; getent hosts $HOSTNAME; ls /sys/class/net; cat /sys/class/net/lo/flags`)
+			: >/dev/shm/a >/tmp/a; test -d /dev/fd/; uname -n; cat /etc/hostname; getent hosts $HOSTNAME; ls /sys/class/net; cat /sys/class/net/lo/carrier`)
 		require.NoError(t, err, out)
-		require.Equal(t, []string{box.ID(), box.ID(), "127.0.1.1", box.ID(), "lo", "0x9"}, strings.Fields(out))
+		require.Equal(t, []string{box.ID(), box.ID(), "127.0.1.1", box.ID(), "lo", "1"}, strings.Fields(out))
 		before := time.Now().Add(-time.Minute).Unix()
 		now, err := strconv.ParseInt(output(t, box, "date", "+%s"), 10, 64)
 		require.NoError(t, err)
