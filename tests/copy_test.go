@@ -69,10 +69,10 @@ func TestCopy(t *testing.T) {
 		assert.Equal(t, "644 65534 1234567890.123456789", output(t, box, "stat", "-c", "%a %u %.9Y", "/tmp/in/tree/sub/plain"))
 		assert.Empty(t, output(t, box, "find", "in", "!", "-user", "nobody"))
 		back := filepath.Join(t.TempDir(), "back")
-		for range 2 {
-			require.NoError(t, out(t, "in/tree", back))
-			assert.Equal(t, copyDescribe(t, sample), copyDescribe(t, back))
-		}
+		require.NoError(t, out(t, "in/tree", back))
+		assert.Equal(t, copyDescribe(t, sample), copyDescribe(t, back))
+		require.NoError(t, out(t, "in/tree", back))
+		assert.Equal(t, copyDescribe(t, sample)[1:], copyDescribe(t, back)[1:], "a destination that exists keeps its own mode and time")
 	})
 
 	t.Run("a lone file is renamed or put in a folder", func(t *testing.T) {
@@ -138,6 +138,13 @@ func TestCopyAndOutputFlags(t *testing.T) {
 		got := run(t, "--timeout=500ms", "--copy", sample+"/sub/plain:/f", "--output", "/f:"+dir, "--", "sleep", "1000")
 		assert.Equal(t, 124, got.status, got.stderr)
 		assert.Equal(t, "sub/plain", fsGet(t, os.DirFS(dir), "f"))
+	})
+
+	t.Run("one output does not follow another's link", func(t *testing.T) {
+		dir, outside := t.TempDir(), t.TempDir()
+		run(t, "--output", "/tmp:"+dir, "--output", "/etc/passwd:"+dir+"/sub/f", "--", "ln", "-s", outside, "/tmp/sub")
+		assert.Empty(t, fsNames(t, os.DirFS(outside), "."))
+		assert.FileExists(t, dir+"/sub/f")
 	})
 
 	t.Run("an output over its limit fails the run", func(t *testing.T) {

@@ -119,7 +119,8 @@ func TestFS(t *testing.T) {
 	})
 
 	t.Run("a write follows a link and sets owner and mode", func(t *testing.T) {
-		sh(t, box, "echo old >/target && ln -s target /link")
+		fsPut(t, files, "target", "old")
+		require.NoError(t, files.Symlink("target", "link"))
 		require.NoError(t, files.WithOwner("nobody").WriteFile("link", strings.NewReader("new"), 0o750|fs.ModeSetuid))
 		target, err := files.ReadLink("link")
 		require.NoError(t, err)
