@@ -104,13 +104,29 @@ func (s *Sandbox) capture(ctx context.Context, r *run, stay bool) (*store.Snapsh
 	return snapshot, nil
 }
 
+// ForkOptions describes forks to make. The zero value works.
+type ForkOptions struct {
+	// Labels defaults to the parent's.
+	Labels map[string]string
+}
+
 // Fork makes n running copies of a running or paused sandbox, up to 1,024, or
 // none. Their processes carry on from where they were, and can be attached to.
 // Each has its own ID, clock and kernel randomness, and starts with the parent's
-// settings, labels, policy and secrets. Nothing is stored.
-func (s *Sandbox) Fork(ctx context.Context, n int) ([]*Sandbox, error) {
+// settings, labels, policy and secrets. Its events go where the parent's do.
+// Nothing is stored. Of several options, the last to set a field counts.
+func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*Sandbox, error) {
 	if n < 1 || n > maxForks {
 		return nil, fmt.Errorf("%w number of forks %d: use 1 to %d", ErrInvalid, n, maxForks)
+	}
+	var labels map[string]string
+	for _, o := range options {
+		if o.Labels != nil {
+			labels = maps.Clone(o.Labels)
+		}
+	}
+	if err := checkLabels(labels); err != nil {
+		return nil, err
 	}
 	if hasWriter(&s.shape) {
 		return nil, ErrWritableVolume
@@ -134,6 +150,9 @@ func (s *Sandbox) Fork(ctx context.Context, n int) ([]*Sandbox, error) {
 	inherited, policy := s.settings, s.policy
 	s.mu.Unlock()
 	inherited.Checkpoints = Checkpoints{}
+	if labels != nil {
+		inherited.Labels = labels
+	}
 	forks := make([]*Sandbox, n)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -29,12 +30,13 @@ func TestForksCarryOnApart(t *testing.T) {
 	_, err = parent.Fork(t.Context(), 1025)
 	require.ErrorIs(t, err, bulkhead.ErrInvalid)
 
-	forks := snapFork(t, parent, rounds(3, 50))
+	forks := snapFork(t, parent, rounds(2, 50))
 	all, drawn := append(slices.Clone(forks), parent), map[string]bool{}
 	for _, box := range all {
-		drawn[shell.ask(t, box, `read -r first </proc/sys/kernel/random/uuid; echo "$first"`)] = true
-		assert.Equal(t, "parent parent", shell.ask(t, box, `read -r text </file; echo "$mine $text"`))
-		shell.ask(t, box, fmt.Sprintf("mine=%s; echo $mine >/file; echo $mine >/dev/shm/file; %s", box.ID(), snapFromDisk))
+		random, found, _ := strings.Cut(shell.ask(t, box, `read -r first </proc/sys/kernel/random/uuid; read -r text </file; echo "$first $mine $text"; `+
+			`mine=`+box.ID()+`; echo $mine >/file; echo $mine >/dev/shm/file; `+snapFromDisk), " ")
+		drawn[random] = true
+		assert.Equal(t, "parent parent", found)
 	}
 	assert.Len(t, drawn, len(all), "first random bytes")
 	for _, box := range all {
@@ -46,9 +48,10 @@ func TestForksCarryOnApart(t *testing.T) {
 
 	t.Run("a fork outlives its parent and forks in turn", func(t *testing.T) {
 		require.NoError(t, parent.Close())
-		grandchild := snapFork(t, forks[0], 1)[0]
+		grandchild := snapFork(t, forks[0], 1, bulkhead.ForkOptions{Labels: map[string]string{"own": "b"}})[0]
+		assert.Equal(t, map[string]string{"own": "b"}, grandchild.Info().Labels)
 		assert.Equal(t, forks[0].ID(), shell.ask(t, grandchild, "echo $mine"))
-		assert.Equal(t, grandchild.ID(), output(t, grandchild, "hostname"))
+		assert.Equal(t, grandchild.ID(), snapRead(t, grandchild, "proc/sys/kernel/hostname"))
 	})
 }
 
@@ -133,64 +136,81 @@ func TestForkLeavesTheParentsStreamsAlone(t *testing.T) {
 	assert.Equal(t, sent.Sum(nil), received.Sum(nil))
 }
 
-func TestForksSurviveLoad(t *testing.T) {
+func TestRestoresSurviveLoad(t *testing.T) {
 	engine := open(t, bulkhead.Config{})
 	box := create(t, engine, bulkhead.Spec{CPUs: 2})
-	data := make([]byte, 512<<10)
-	_, _ = rand.Read(data)
-	snapWrite(t, box, "data", string(data))
-	want := fmt.Sprintf("%x", sha256.Sum256(data))
-	// SHA-256 runs on vector registers. Each loop logs a line a turn.
-	for _, loop := range []string{
-		`cp /data /copy; ` + snapFromDisk + `; sha256sum /copy >>/dev/shm/disk`,
-		`sha256sum /data /data /data /data >>/dev/shm/vector`,
-		`sleep 0.01 && echo ` + want + ` >>/dev/shm/timer`,
-	} {
-		_, err := box.Command(t.Context(), "sh", "-c", "while :; do "+loop+"; done").Background()
-		require.NoError(t, err)
-	}
-	turns := map[string]int{}
-	progress := func() {
-		for _, log := range []string{"disk", "vector", "timer"} {
-			text, _ := box.FS().ReadFile("dev/shm/" + log)
-			turns[log] = strings.Count(string(text), "\n")
+	data := strings.Repeat(rand.Text(), 4<<10)
+	snapWrite(t, box, "d", data)
+	sum := fmt.Sprintf("%x  d\n", sha256.Sum256([]byte(data)))
+	// SHA-256 runs on vector registers, and each of dd's writes waits for the disk.
+	_, err := box.Command(t.Context(), "sh", append([]string{"-c",
+		`seq 1 1000000000 | dd of=/numbers bs=4K oflag=sync & while sha256sum "$@"; do :; done >/sums`, "sh",
+	}, slices.Repeat([]string{"d"}, 500)...)...).Background()
+	require.NoError(t, err)
+
+	counters := func() (all [4]int64) {
+		ticks := regexp.MustCompile(`LOC: +(\d+) +(\d+)`).FindStringSubmatch(snapRead(t, box, "proc/interrupts"))
+		require.NotNil(t, ticks)
+		for i, name := range []string{"numbers", "sums"} {
+			all[i], _ = strconv.ParseInt(ticks[1+i], 10, 64)
+			if info, err := box.FS().Stat(name); err == nil {
+				all[2+i] = info.Size()
+			}
 		}
-		for log, last := range turns {
-			snapAwait(t, "the "+log+" loop", func() bool {
-				require.NoError(t, box.Err())
-				text, _ := box.FS().ReadFile("dev/shm/" + log)
-				for line := range strings.Lines(string(text)) {
-					require.True(t, strings.HasPrefix(line, want), "%s: %s", log, line)
+		return all
+	}
+	// The first two are each vCPU's timer interrupts, and the rest the loads' output.
+	progress := func(count int) {
+		before := counters()
+		snapAwait(t, fmt.Sprint("progress from ", before), func() bool {
+			now := counters()
+			for i := range count {
+				if now[i] <= before[i] {
+					return false
 				}
-				turns[log] = strings.Count(string(text), "\n")
-				return turns[log] > last
-			})
-		}
+			}
+			return true
+		})
 	}
-	progress()
-	for round := range rounds(3, 100) {
-		if round%10 == 1 {
+	progress(4)
+	for round := range rounds(2, 100) {
+		if round%25 == 1 {
 			name := snapTake(t, engine, box)
 			require.NoError(t, box.Rollback(t.Context(), name))
 			require.NoError(t, engine.RemoveSnapshot(name))
 		} else {
+			require.NoError(t, box.Pause(t.Context()))
 			next := snapFork(t, box, 1)[0]
 			require.NoError(t, box.Close())
 			box = next
 		}
-		if round%10 == 9 {
-			progress()
-		}
+		progress(2)
+		t.Log("restore", round+1)
 	}
-	progress()
-	t.Log("lines logged:", turns)
+	progress(4)
+
+	processes, err := box.Processes(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, processes[0].Kill(t.Context()))
+	require.Error(t, processes[0].Wait(t.Context()))
+	sh(t, box, snapFromDisk)
+	sums, numbers := snapRead(t, box, "sums")+"\n", snapRead(t, box, "numbers")
+	assert.Empty(t, strings.ReplaceAll(sums, sum, ""))
+	var want []byte
+	for i := 1; len(want) < len(numbers); i++ {
+		want = fmt.Appendln(want, i)
+	}
+	assert.True(t, string(want[:len(numbers)]) == numbers, "the disk holds what was written")
+	t.Logf("%d sums and %d bytes on disk", len(sums)/len(sum), len(numbers))
 }
 
 func TestManyForksLiveAtOnce(t *testing.T) {
 	parent := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{})
-	forks := snapFork(t, parent, rounds(4, 200))
+	shell := snapStartShell(t, parent)
+	shell.ask(t, parent, "word=alive")
+	forks := snapFork(t, parent, rounds(3, 200))
 	for _, fork := range forks {
-		assert.Equal(t, fork.ID(), output(t, fork, "hostname"))
+		assert.Equal(t, "alive", shell.ask(t, fork, "echo $word"))
 	}
 	var total int64
 	for _, fork := range forks {

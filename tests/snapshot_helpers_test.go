@@ -56,9 +56,9 @@ func (s snapShell) ask(t *testing.T, box *bulkhead.Sandbox, line string) string 
 	return strings.Join(lines, "\n")
 }
 
-func snapFork(t *testing.T, box *bulkhead.Sandbox, n int) []*bulkhead.Sandbox {
+func snapFork(t *testing.T, box *bulkhead.Sandbox, n int, options ...bulkhead.ForkOptions) []*bulkhead.Sandbox {
 	t.Helper()
-	forks, err := box.Fork(t.Context(), n)
+	forks, err := box.Fork(t.Context(), n, options...)
 	require.NoError(t, err)
 	require.Len(t, forks, n)
 	t.Cleanup(func() {
