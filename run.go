@@ -80,9 +80,7 @@ func (s *Sandbox) rejoin(record *machine.Record) (_ *run, err error) {
 		r.holdVolume(disk, &cleanup)
 	}
 	if adopted.Tap != nil {
-		if r.network, err = any(s).(interface {
-			adoptNetwork(*os.File, []byte) (*gateway.Network, error)
-		}).adoptNetwork(adopted.Tap, nil); err == nil {
+		if r.network, err = s.adoptNetwork(adopted.Tap, nil); err == nil {
 			cleanup.Close(r.network)
 		}
 	}

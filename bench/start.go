@@ -96,7 +96,7 @@ func (s *session) paddedRoot(size int64) (string, error) {
 // or writable disk to set up.
 func (s *session) bootQEMU(qemu string) (float64, error) {
 	arguments := "console=ttyS0 reboot=t panic=-1 no_timer_check tsc=reliable swiotlb=noforce noreplace-smp " +
-		machine.KernelArguments + " init=/echo -- " + greeting
+		machine.KernelArguments + " init=/echo " + greeting // Linux passes an unknown word on to init
 	cmd := exec.CommandContext(s.ctx, qemu, "-M", "microvm,x-option-roms=off,pit=off,pic=off,rtc=off,acpi=off",
 		"-enable-kvm", "-cpu", "host", "-m", "128m", "-smp", "1", "-nodefaults", "-no-user-config", "-display", "none",
 		"-no-reboot", "-serial", "stdio", "-kernel", s.asset("vmlinux"), "-append", arguments,

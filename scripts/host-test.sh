@@ -44,7 +44,7 @@ read -ra patterns <<<"${PKG:-./...}"
 found=$(tagged_packages host "${patterns[@]}")
 [ -n "$found" ] || die "no host tests in ${patterns[*]}"
 # ./tests goes last, since its many small jobs even out the hosts' shares.
-mapfile -t packages < <(grep -vx ./tests <<<"$found"; grep -x ./tests <<<"$found")
+mapfile -t packages < <(grep -vx ./tests <<<"$found" || true; grep -x ./tests <<<"$found")
 
 kvm=emulated
 if grep -qxE './(tests|vmm)' <<<"$found"; then
