@@ -142,9 +142,10 @@ func TestCopyAndOutputFlags(t *testing.T) {
 
 	t.Run("one output does not follow another's link", func(t *testing.T) {
 		dir, outside := t.TempDir(), t.TempDir()
-		run(t, "--output", "/tmp:"+dir, "--output", "/etc/passwd:"+dir+"/sub/f", "--", "ln", "-s", outside, "/tmp/sub")
+		got := run(t, "--output", "/tmp:"+dir, "--output", "/etc/passwd:"+dir+"/sub/f", "--", "ln", "-s", outside, "/tmp/sub")
 		assert.Empty(t, fsNames(t, os.DirFS(outside), "."))
 		assert.FileExists(t, dir+"/sub/f")
+		assert.Contains(t, got.stderr, `"sub": is a directory`, "the link came second")
 	})
 
 	t.Run("an output over its limit fails the run", func(t *testing.T) {

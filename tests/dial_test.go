@@ -54,7 +54,7 @@ func TestDialContext(t *testing.T) {
 	}
 
 	t.Run("the host ends its side first", func(t *testing.T) {
-		conn, data := dial(t, "localhost:7"), fsNoise(rounds(1, 64)*mib)
+		conn, data := dial(t, "localhost:7"), fsNoise(rounds(1, 16)*mib)
 		require.NoError(t, conn.SetReadDeadline(time.Now()))
 		_, err := conn.Read(make([]byte, 1))
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)

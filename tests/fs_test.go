@@ -72,7 +72,7 @@ func TestFS(t *testing.T) {
 	})
 
 	t.Run("a large file goes in and out", func(t *testing.T) {
-		data := fsNoise(rounds(1, 64)*mib + 7)
+		data := fsNoise(rounds(1, 16)*mib + 7)
 		require.NoError(t, files.WriteFile("big\xff\n", bytes.NewReader(data), 0o640))
 		require.True(t, string(data) == fsGet(t, files, "big\xff\n"))
 

@@ -143,6 +143,12 @@ func TestImageBuildsARepository(t *testing.T) {
 func TestImageRunsPostgreSQLAsItsOwnUser(t *testing.T) {
 	state, image := imagePulled(t, "postgres")
 	box := create(t, open(t, bulkhead.Config{StateDir: state}), bulkhead.Spec{Image: image, Memory: 256 * mib})
+	// This is why boot time does not grow with an image's size.
+	sectors, err := strconv.Atoi(strings.Fields(fsGet(t, box.FS(), "sys/block/vdb/stat"))[2])
+	require.NoError(t, err)
+	assert.Less(t, sectors*512, 4*mib, "bytes of the image that the boot read")
+	t.Log("the boot read", sectors*512, "bytes of the image")
+
 	fsPut(t, box.FS(), "tmp/hba.conf", "host all all 127.0.0.1/32 trust\n")
 	server := box.Entrypoint(t.Context(), "--hba_file=/tmp/hba.conf", "--ssl=off", "--shared_buffers=1MB", "--max_connections=8", "--autovacuum=off")
 	stderr, err := server.StderrPipe()

@@ -14,6 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead"
 )
 
 // userTerminal plays a user at a terminal, who has typed "bulkhead run -t".
@@ -90,7 +92,7 @@ func TestTerminalHasSizeAndJobControl(t *testing.T) {
 	u.press("stty size </dev/tty; echo $TERM >$(tty)\r")
 	u.see("31 97\r\nxterm\r\n")
 
-	u.press(`sh -c 'trap "stty size; exit" WINCH; echo wait""ing; read x'` + "\r")
+	u.press(`sh -c 'trap "stty size; exit" WINCH; sleep 1000 & echo wait""ing; wait'` + "\r")
 	u.see("waiting")
 	u.resize(50, 132)
 	u.see("50 132\r\nprompt> ")
@@ -118,11 +120,13 @@ func TestTerminalIsRestoredOnEveryExit(t *testing.T) {
 		runOnTerminal(t, "--timeout=1s", "--", "cat").endsRestored(124)
 	})
 	t.Run("the guest dies", func(t *testing.T) {
-		runOnTerminal(t, "--", "busybox", "reboot", "-nf").endsRestored(125)
+		u := runOnTerminal(t, "--", "busybox", "reboot", "-nf")
+		u.endsRestored(125)
+		u.see(bulkhead.ErrGuestReset.Error())
 	})
-	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGHUP} {
+	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT} {
 		t.Run(signal.String(), func(t *testing.T) {
-			u := runOnTerminal(t, "--", "sh", "-c", "echo ready; read x")
+			u := runOnTerminal(t, "--", "sh", "-c", "echo ready; exec cat")
 			u.see("ready")
 			require.NoError(t, u.cmd.Process.Signal(signal))
 			u.endsRestored(128 + int(signal))

@@ -83,5 +83,7 @@ func TestVolumeKeepsSyncedWritesThroughACrash(t *testing.T) {
 	require.Error(t, crashed.Wait(t.Context()))
 	require.NoError(t, crashed.Close())
 
+	_, err = engine.Create(t.Context(), bulkhead.Spec{Memory: 128 * mib, Volumes: []bulkhead.Mount{{Volume: "data", Path: "/data", ReadOnly: true}}})
+	assert.ErrorContains(t, err, "unclean")
 	assert.Equal(t, "synced", fsGet(t, create(t, engine, spec).FS(), "data/f"))
 }

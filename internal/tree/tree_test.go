@@ -94,6 +94,7 @@ func unpackWatched(t *testing.T, frames []byte) (destination string, err error) 
 	require.NoError(t, os.WriteFile(top+"/outside/secret", []byte("secret"), 0o600))
 	require.NoError(t, os.Symlink("../outside", destination+"/old-folder"))
 	require.NoError(t, os.Symlink("../outside/secret", destination+"/old-file"))
+	require.NoError(t, os.Symlink(".", destination+"/old-inside"))
 	before := describe(t, top, destination)
 
 	err = unpack(frames, destination, fromGuest)
@@ -113,7 +114,7 @@ func unpackWatched(t *testing.T, frames []byte) (destination string, err error) 
 		return nil
 	}))
 	assert.LessOrEqual(t, size, fromGuest.MaxBytes)
-	assert.LessOrEqual(t, count, fromGuest.MaxEntries+3)
+	assert.LessOrEqual(t, count, fromGuest.MaxEntries+4)
 	assert.Equal(t, before, describe(t, top, destination))
 	if err != nil {
 		assert.NotRegexp(t, "[\x00-\x1f]", err.Error())
@@ -134,6 +135,7 @@ var hostile = map[string][]item{
 	"through a link that stays in":   {folder("."), folder("a"), symlink("l", "a"), file("l/f", "x")},
 	"through an old link":            {folder("."), file("old-folder/secret", "x")},
 	"a folder over an old link":      {folder("."), folder("old-folder"), file("old-folder/secret", "x")},
+	"over an old link that stays in": {folder("."), folder("old-inside"), file("old-inside/f", "x")},
 	"a link over its folder":         {folder("."), folder("a"), symlink("a", "../outside")},
 	"a name twice":                   {folder("."), file("f", "x"), file("f", "y")},
 	"the root twice":                 {folder("."), folder(".").mode(fs.ModeDir)},
