@@ -4,6 +4,7 @@ package netfilter
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -285,4 +286,79 @@ func TestHostNamespacesLeaveTheHostAsItWas(t *testing.T) {
 		require.NoError(t, n.Close())
 	}
 	assert.Equal(t, open, descriptors())
+}
+
+// duplicate returns the tap as a VMM would hold it.
+func (f fixture) duplicate() *os.File {
+	fd, err := unix.FcntlInt(f.Tap().Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	require.NoError(f.t, err)
+	return os.NewFile(uintptr(fd), "tap")
+}
+
+func TestHostAnAdoptedNamespaceKeepsItsLabelsButNotItsRules(t *testing.T) {
+	f := setUp(t, allow("192.0.2.0/24", TCP, 1, 80))
+	labels := map[netip.Addr]string{}
+	for i := range 600 {
+		labels[netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)})] = fmt.Sprintf("%0*d", MaxLabelBytes, i)
+	}
+	gone := netip.MustParseAddr("198.18.0.7")
+	require.NoError(t, f.Label(labels))
+	require.Error(t, f.Label(map[netip.Addr]string{netip.MustParseAddr("198.18.9.9"): labels[gone] + "x"}))
+	require.NoError(t, f.Label(nil, gone))
+	delete(labels, gone)
+
+	for range 2 {
+		tap := f.duplicate()
+		_, err := Adopt(tap)
+		require.ErrorContains(t, err, "still has an owner")
+		_, proxy := f.connect("192.0.2.1:1")
+		require.NoError(t, errors.Join(proxy.Close(), f.Close()))
+
+		n, err := Adopt(tap)
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, n.Close()) })
+		f.Namespace = n
+		f.refused("192.0.2.1:80")
+		require.NoError(t, f.WaitForDrops())
+		kept, err := f.Labels()
+		require.NoError(t, err)
+		assert.Equal(t, labels, kept)
+		require.NoError(t, f.Apply(allow("192.0.2.0/24", TCP, 1, 80)))
+		f.connect("192.0.2.1:80")
+	}
+}
+
+func TestHostAdoptRefusesWhatIsNotOurs(t *testing.T) {
+	refused := func(f *os.File, why string) {
+		t.Helper()
+		defer f.Close()
+		_, err := Adopt(f)
+		require.ErrorIs(t, err, ErrForeign)
+		require.ErrorContains(t, err, why)
+	}
+	for path, why := range map[string]string{"/dev/null": "other kind of file", "/dev/net/tun": "find its network namespace"} {
+		f, err := os.Open(path)
+		require.NoError(t, err)
+		refused(f, why)
+	}
+	var bare, linked *os.File
+	require.NoError(t, inNamespace(enterNewNamespace, func() (err error) { bare, err = openTap(); return err }))
+	refused(bare, "no link to a guest")
+	require.NoError(t, inNamespace(enterNewNamespace, func() (err error) { linked, _, err = makeLink(); return err }))
+	refused(linked, "no table")
+
+	// A namespace that is right in every other way, but that the caller is in.
+	f := setUp(t)
+	tap := f.duplicate()
+	defer tap.Close()
+	namespace, err := namespaceOf(tap)
+	require.NoError(t, errors.Join(err, f.Close()))
+	defer namespace.Close()
+	err = inNamespace(func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET) }, func() error {
+		_, err := Adopt(tap)
+		return err
+	})
+	require.ErrorIs(t, err, ErrForeign)
+	require.ErrorContains(t, err, "own network namespace")
+	assert.Empty(t, MissingModules())
 }
