@@ -200,15 +200,6 @@ func (s *Sandbox) reload(saved settings) {
 	s.settings = saved
 }
 
-func (s *Sandbox) networkEnv() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.policy == nil {
-		return nil
-	}
-	return append(gateway.TrustEnv(protocol.TrustBundle), s.policy.rules.Env()...)
-}
-
 // withNetworkEnv adds to a sandbox's environment. Its image or its Spec may name
 // another trust bundle, but nothing there replaces a secret's placeholder.
 func (s *Sandbox) withNetworkEnv(env []string) []string {

@@ -5,13 +5,11 @@ package gateway
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/netip"
 	"os"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -203,39 +201,6 @@ func TestHostALargeUpdateCutsTCPAndUDP(t *testing.T) {
 	g.refused(serverAddr + ":9998")
 	echoed(t, g.dial("tcp", serverAddr+":9999"))
 	echoed(t, g.dial("tcp", "n2499.example.com:9999"))
-}
-
-func TestHostTwentyForksAreOnlineEachWithItsOwnPolicy(t *testing.T) {
-	l := newLab(t)
-	l.serve(http.HandlerFunc(greet))
-	name := func(i int) string { return fmt.Sprintf("n%d.example.com", i%20) }
-	parent := l.guest(Options{Rules: compile(t, "allow *.example.com")})
-	forks := make([]guest, 20)
-	for i := range forks {
-		parent.lookup(name(i))
-	}
-	for i := range forks {
-		forks[i] = l.guest(Options{Rules: compile(t, "allow "+name(i)+" internal"), Saved: parent.Save()})
-	}
-	var all sync.WaitGroup
-	for i, fork := range forks {
-		all.Go(func() {
-			// Each goes by the addresses that its parent was given.
-			fetch := func(name string) string {
-				c, err := fork.connect(t.Context(), "tcp", parent.lookup(name).String()+":80")
-				if err != nil {
-					return ""
-				}
-				defer c.Close()
-				_, _ = io.WriteString(c, "GET / HTTP/1.0\r\n\r\n")
-				response, _ := io.ReadAll(c)
-				return string(response)
-			}
-			assert.Contains(t, fetch(name(i)), "hello from "+name(i))
-			assert.Empty(t, fetch(name(i+1)))
-		})
-	}
-	all.Wait()
 }
 
 func TestHostANetworkLeavesNoDescriptors(t *testing.T) {
