@@ -40,7 +40,6 @@ func TestFullDiskThenDamage(t *testing.T) {
 	}
 	engine := open(t, bulkhead.Config{StateDir: snapOwnState(t, dir)})
 	box := create(t, engine, bulkhead.Spec{})
-	empty := used()
 	content := strings.Repeat("x", mib)
 	snapWrite(t, box, "dev/shm/file", content)
 
@@ -99,7 +98,8 @@ func TestFullDiskThenDamage(t *testing.T) {
 	require.NoError(t, engine.RemoveSnapshot("a"))
 	assert.Equal(t, "later", snapRead(t, box, "dev/shm/later"))
 	require.NoError(t, engine.Close())
-	assert.LessOrEqual(t, used(), empty, "all but the template is collected")
+	require.NoError(t, os.RemoveAll(filepath.Join(dir, "templates")))
+	assert.Less(t, used(), int64(32<<10), "all but the template is collected")
 }
 
 func TestTemplatesAndSpares(t *testing.T) {
