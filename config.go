@@ -46,7 +46,8 @@ type Config struct {
 	// The default is 2, the most is 256, and a negative number means none.
 	Spares int
 	// Timeout is how long a guest may leave any one request unanswered, its boot
-	// included. It does not bound a command. The default is a minute.
+	// included. It bounds an S3 store's silence too, but not a command. The
+	// default is a minute.
 	Timeout time.Duration
 
 	// Durable makes sandboxes outlive the engine and its process. [Open] adopts

@@ -9,11 +9,13 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
@@ -33,6 +35,7 @@ const (
 type liveRecord struct {
 	Settings settings     `json:"settings"`
 	Secrets  []keptSecret `json:"secrets,omitempty"`
+	Shape    store.Shape  `json:"shape"`
 	// Machine is nil for a suspended sandbox.
 	Machine *machine.Record `json:"machine,omitempty"`
 }
@@ -51,7 +54,7 @@ func (s *Sandbox) persist(saved settings, policy *compiledPolicy, r *run, paused
 	if dir == "" {
 		return nil
 	}
-	record := liveRecord{Settings: saved}
+	record := liveRecord{Settings: saved, Shape: s.shape}
 	if policy != nil {
 		for _, secret := range policy.secrets {
 			record.Secrets = append(record.Secrets, keptSecret{secret.Name, []byte(secret.Value), secret.Hosts, secret.Headers, secret.Expires})
@@ -106,17 +109,20 @@ func (s *Sandbox) leave() error {
 	if s.enter(Closed, nil); r == nil {
 		return nil
 	}
-	r.Leave()
+	if r.Leave(); !r.Left() {
+		return errors.Join(s.forget(), r.close()) // it had ended
+	}
 	return r.close()
 }
 
 // adoptAll takes over what the last durable engine left, and removes the rest.
 func (e *Engine) adoptAll() error {
-	state, err := filepath.EvalSymlinks(e.store.Path())
+	name, err := folderIdentity(e.store.Path())
 	if err != nil {
 		return err
 	}
-	e.liveDir = fmt.Sprintf("%s/%.8x", liveRoot, sha256.Sum256([]byte(state)))
+	// The durable engines of other state folders make cgroups in the same parent.
+	e.store.Owner, e.liveDir = durableOwner+"-"+name, filepath.Join(liveRoot, name)
 	if err := os.MkdirAll(e.liveDir, 0o700); err != nil {
 		return err
 	}
@@ -134,10 +140,17 @@ func (e *Engine) adoptAll() error {
 			}
 		}
 	}
-	if len(records) > 0 {
-		if _, err := e.machines(); err != nil {
-			return err
+	// Nothing is touched unless this engine could keep it all.
+	stored, err := e.store.List(store.Suspended)
+	for _, record := range records {
+		if err == nil && record.Machine != nil {
+			if _, err = e.machines(); err == nil && record.Shape.Network {
+				err = e.openNetworks()
+			}
 		}
+	}
+	if err != nil {
+		return err
 	}
 
 	var mu sync.Mutex
@@ -146,7 +159,7 @@ func (e *Engine) adoptAll() error {
 	group.SetLimit(4 * runtime.GOMAXPROCS(0))
 	for id, record := range records {
 		group.Go(func() error {
-			if e.adopt(id, record) {
+			if e.adopt(id, record, slices.Contains(stored, id)) {
 				mu.Lock()
 				defer mu.Unlock()
 				keep[record.Machine.Door], keep[record.Machine.Group] = true, true
@@ -164,14 +177,25 @@ func (e *Engine) adoptAll() error {
 		}
 	}
 	parents, err := e.store.Notes()
-	if err := errors.Join(err, machine.ReclaimGroups(durableOwner, parents, keep)); err != nil {
+	if err := errors.Join(err, machine.ReclaimGroups(e.store.Owner, parents, keep)); err != nil {
 		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
 	}
 	return nil
 }
 
-// adopt reports whether it has taken over the record's machine.
-func (e *Engine) adopt(id string, record *liveRecord) bool {
+// folderIdentity is the same by any path to a folder, and differs for a copy of it
+// or a new one in its place. It need not outlast a boot.
+func folderIdentity(path string) (string, error) {
+	var s unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_INO|unix.STATX_BTIME, &s); err != nil {
+		return "", &os.PathError{Op: "statx", Path: path, Err: err}
+	}
+	return fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, s.Dev_major, s.Dev_minor, s.Ino, s.Btime.Sec, s.Btime.Nsec))), nil
+}
+
+// adopt reports whether it has taken over the record's machine. stored says that
+// the state folder has the sandbox as suspended.
+func (e *Engine) adopt(id string, record *liveRecord, stored bool) bool {
 	var policy *compiledPolicy
 	var err error
 	if record.Settings.Policy != nil {
@@ -181,23 +205,27 @@ func (e *Engine) adopt(id string, record *liveRecord) bool {
 		}
 		policy, err = compilePolicy(p)
 	}
+	box := e.newSandbox(id, record.Shape, record.Settings)
+	box.policy = policy
 	// A sandbox that is both stored and running was half way from one to the
 	// other, and nobody has been told that it runs.
-	if _, unknown := e.store.Stat(store.Suspended, id); record.Machine == nil || !errors.Is(unknown, ErrNotFound) {
-		box, missing := e.Sandbox(id)
-		if missing != nil {
-			box = e.newSandbox(id, store.Shape{}, settings{})
-		} else if samePolicy(box.settings, record.Settings) {
-			box.policy = policy
+	if record.Machine == nil || stored {
+		if !stored {
+			box.generation = unread
 		}
+		box.register(Suspended, nil)
 		if err := errors.Join(err, box.record(nil, false)); err != nil {
 			e.config.Logger.Error("could not keep a suspended sandbox's secrets", "sandbox", id, "error", err)
+		}
+		if stored {
+			// With its context ended this reads only the state folder.
+			ctx, cancel := context.WithCancel(context.Background())
+			cancel()
+			_ = box.refresh(ctx) // if it is gone, so is its handle
 		}
 		return false
 	}
 
-	box := e.newSandbox(id, record.Machine.Shape, record.Settings)
-	box.policy = policy
 	var r *run
 	if err == nil {
 		r, err = box.rejoin(record.Machine)

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/internal/image"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/remote"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
@@ -22,6 +24,7 @@ import (
 type Engine struct {
 	config    Config
 	store     *store.Store
+	shelf     *remote.Shelf
 	images    *image.Store
 	templates templateCache
 	networks  networks
@@ -61,7 +64,10 @@ func Open(config Config) (_ *Engine, err error) {
 		// What is stuck now is tried again by the next engine.
 		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
 	}
-	if e.images, err = image.Open(e.store.Path("images")); err != nil {
+	if err = e.openShelf(); err == nil {
+		e.images, err = image.Open(e.store.Path("images"))
+	}
+	if err != nil {
 		return nil, errors.Join(err, e.store.Close(!config.Durable))
 	}
 	e.images.Limits = e.config.ImageLimits.internal()
@@ -99,6 +105,10 @@ func (e *Engine) shutDown() error {
 	}
 	closers.Wait()
 	e.templates.close()
+	e.shelf.Close()
+	if e.liveDir != "" {
+		_ = os.Remove(e.liveDir) // if it is empty
+	}
 	clean, err := true, errors.Join(errors.Join(errs...), e.networks.close())
 	if e.host != nil {
 		var failure error
@@ -156,44 +166,6 @@ func (e *Engine) handles() []*Sandbox {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return slices.Collect(maps.Values(e.sandboxes))
-}
-
-// Sandbox returns one of this engine's sandboxes, or a suspended one from the
-// state folder.
-func (e *Engine) Sandbox(id string) (*Sandbox, error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closing.Err() != nil {
-		return nil, ErrClosed
-	}
-	if box := e.sandboxes[id]; box != nil {
-		return box, nil
-	}
-	manifest, err := e.store.Stat(store.Suspended, id)
-	if err != nil {
-		return nil, storeError("sandbox", err)
-	}
-	saved, err := decodeSettings(manifest)
-	if err != nil {
-		return nil, fmt.Errorf("sandbox %q: %w", id, err)
-	}
-	box := e.newSandbox(id, manifest.Shape, saved)
-	box.state, e.sandboxes[id] = Suspended, box
-	return box, nil
-}
-
-// Sandboxes returns this engine's sandboxes and the suspended ones, oldest first.
-// If some cannot be read, it returns the others along with the error.
-func (e *Engine) Sandboxes() ([]*Sandbox, error) {
-	ids, err := e.store.List(store.Suspended)
-	for _, id := range ids {
-		if _, failure := e.Sandbox(id); !errors.Is(failure, ErrNotFound) {
-			err = errors.Join(err, failure)
-		}
-	}
-	boxes := e.handles()
-	slices.SortFunc(boxes, func(a, b *Sandbox) int { return a.created.Compare(b.created) })
-	return boxes, err
 }
 
 // storeError says what kind of thing an error from the store is about.

@@ -26,7 +26,8 @@ const (
 	Running State = "running"
 	// Paused keeps its memory, and its open streams wait.
 	Paused State = "paused"
-	// Suspended has no process. It is in the state folder, whatever becomes of the engine.
+	// Suspended has no process. It is in the state folder or the remote store,
+	// whatever becomes of the engine.
 	Suspended State = "suspended"
 	// Ended has stopped by itself, for the cause that [Sandbox.Err] gives.
 	Ended  State = "ended"
@@ -202,33 +203,43 @@ func (s *Sandbox) Pause(ctx context.Context) error {
 // streams and connections are cut, but its processes carry on when it resumes,
 // under any engine on this state folder. It keeps its volumes to itself. After an
 // error it is as it was. Suspending a suspended sandbox does nothing.
+//
+// With [Config.Remote], one that has no volumes is then moved there, for any host
+// to resume. If only that fails it is suspended on this host, and Suspend retries.
 func (s *Sandbox) Suspend(ctx context.Context) error {
 	return s.transition(ctx, "suspend", []State{Running, Paused, Suspended}, func(ctx context.Context, state State, r *run) error {
-		if state == Suspended {
-			return nil
-		}
-		snapshot, err := s.capture(ctx, r, true)
-		if err == nil {
-			defer snapshot.Release()
-			snapshot.Settings = s.current().encode()
-			if err = r.syncVolumes(); err == nil {
-				err = s.engine.store.Commit(store.Suspended, s.id, snapshot)
+		if state != Suspended {
+			if err := s.shelve(ctx, state, r); err != nil {
+				return err
 			}
 		}
-		if err != nil {
-			if state == Running && r.Err() == nil && r.Paused() {
-				err = errors.Join(err, r.Resume(ctx, false))
-			}
-			return fmt.Errorf("suspend the sandbox: %w", err)
-		}
-		s.enter(Suspended, nil)
-		r.Kill(errSuspended)
-		return errors.Join(r.close(), s.record(nil, false))
+		return s.send(ctx)
 	})
 }
 
+func (s *Sandbox) shelve(ctx context.Context, state State, r *run) error {
+	snapshot, err := s.capture(ctx, r, true)
+	if err == nil {
+		defer snapshot.Release()
+		snapshot.Settings = s.current().encode()
+		if err = r.syncVolumes(); err == nil {
+			err = s.engine.store.Commit(store.Suspended, s.id, snapshot)
+		}
+	}
+	if err != nil {
+		if state == Running && r.Err() == nil && r.Paused() {
+			err = errors.Join(err, r.Resume(ctx, false))
+		}
+		return fmt.Errorf("suspend the sandbox: %w", err)
+	}
+	s.enter(Suspended, nil)
+	r.Kill(errSuspended)
+	return errors.Join(r.close(), s.record(nil, false))
+}
+
 // Resume sets a paused or suspended sandbox running. If a suspended one cannot be
-// restored, it stays suspended. Resuming a running sandbox does nothing.
+// restored, it stays suspended. Of the engines that try at once, one succeeds, and
+// the others get [ErrInUse] or [ErrNotFound]. Resuming a running sandbox does nothing.
 func (s *Sandbox) Resume(ctx context.Context) error {
 	return s.transition(ctx, "resume", []State{Running, Paused, Suspended}, func(ctx context.Context, state State, r *run) (err error) {
 		if state == Running {
@@ -260,30 +271,22 @@ func (s *Sandbox) unpause(ctx context.Context, r *run) error {
 // restoreSuspended returns a paused run. Nothing in it has touched a volume
 // before the stored copy, which remembers the volume as it was, is gone.
 func (s *Sandbox) restoreSuspended(ctx context.Context) (*run, error) {
-	claim, err := s.engine.store.Claim(store.Suspended, s.id)
-	if err != nil {
-		return nil, storeError("sandbox", err)
-	}
-	defer func() { _ = store.Unlock(claim) }()
-	from, saved, err := s.engine.load(store.Suspended, "sandbox", s.id)
-	if err != nil {
-		return nil, err
-	}
-	defer from.Release()
-	s.reload(saved)
-	r, err := s.start(ctx, from, nil, true)
-	if err != nil {
-		return nil, fmt.Errorf("resume sandbox %s: %w", s.id, err)
-	}
-	if err := s.record(r, false); err != nil {
-		return nil, errors.Join(err, r.close())
-	}
-	if err := s.engine.store.Remove(store.Suspended, s.id); err != nil {
-		if _, still := s.engine.store.Stat(store.Suspended, s.id); still == nil {
-			return nil, errors.Join(err, r.close())
+	return s.replaceStored(ctx, func(claim func() error) (*run, error) {
+		from, _, err := s.engine.load(store.Suspended, "sandbox", s.id)
+		if err != nil {
+			return nil, err
 		}
-	}
-	return r, nil
+		defer from.Release()
+		// The claim comes last, so a host that cannot run it leaves it to the others.
+		r, err := s.start(ctx, from, nil, true)
+		if err == nil {
+			if err = claim(); err == nil {
+				return r, nil
+			}
+			err = errors.Join(err, r.close())
+		}
+		return nil, fmt.Errorf("resume sandbox %s: %w", s.id, err)
+	})
 }
 
 // Rollback returns the sandbox to a snapshot that was taken of it, or that it was
@@ -297,19 +300,24 @@ func (s *Sandbox) Rollback(ctx context.Context, snapshot string) error {
 			return err
 		}
 		defer from.Release()
-		a, b := &from.Shape, &s.shape
-		if from.Sandbox != s.id && snapshot != s.current().Origin || a.CPUs != b.CPUs || a.Memory != b.Memory || a.Disk != b.Disk || a.Network != b.Network {
+		if from.Sandbox != s.id && snapshot != s.current().Origin || !sameSize(&from.Shape, &s.shape) {
 			return fmt.Errorf("%w snapshot %q: it is not one of sandbox %s", ErrInvalid, snapshot, s.id)
 		}
-		r, err := s.start(ctx, from, nil, false)
+		var r *run
+		if state == Suspended {
+			r, err = s.replaceStored(ctx, func(claim func() error) (*run, error) {
+				if err := claim(); err != nil {
+					return nil, err
+				}
+				return s.start(ctx, from, nil, false)
+			})
+		} else if r, err = s.start(ctx, from, nil, false); err == nil {
+			if err = s.record(r, false); err != nil {
+				err = errors.Join(err, r.close())
+			}
+		}
 		if err != nil {
 			return fmt.Errorf("restore snapshot %q: %w", snapshot, err)
-		}
-		if err = s.record(r, false); err == nil && state == Suspended {
-			err = s.removeSuspended()
-		}
-		if err != nil {
-			return errors.Join(err, r.close())
 		}
 		if s.enter(Running, r); old == nil {
 			return nil
@@ -331,21 +339,32 @@ func (s *Sandbox) Close() error {
 	defer func() { <-s.turn }()
 
 	state := s.State()
+	if state == Closed {
+		return nil // the ID may have another handle by now, or another engine
+	}
 	r, _ := s.in("", anyOpen...)
+	err := s.drop()
+	if r == nil {
+		return err
+	}
+	if state != Ended && hasWriter(&s.shape) {
+		err = errors.Join(err, finishVolumes(r, state))
+	}
+	return errors.Join(err, r.close())
+}
+
+// drop closes the handle, and has the engine forget it. The caller has the turn.
+func (s *Sandbox) drop() error {
+	s.end()
+	s.leftStored = s.State() == Suspended
 	s.enter(Closed, nil)
+	err := s.forget()
 	s.engine.mu.Lock()
+	defer s.engine.mu.Unlock()
 	if s.engine.sandboxes[s.id] == s {
 		delete(s.engine.sandboxes, s.id)
 	}
-	s.engine.mu.Unlock()
-	if r == nil {
-		return nil
-	}
-	var err error
-	if state != Ended && hasWriter(&s.shape) {
-		err = finishVolumes(r, state)
-	}
-	return errors.Join(err, s.forget(), r.close())
+	return err
 }
 
 func finishVolumes(r *run, state State) (err error) {
@@ -363,25 +382,25 @@ func finishVolumes(r *run, state State) (err error) {
 }
 
 // Remove closes the sandbox, and removes its suspended state and its checkpoints.
-// Snapshots that were asked for stay.
+// Snapshots that were asked for stay. If another engine has resumed it, that one
+// keeps it, and the error is [ErrNotFound].
 func (s *Sandbox) Remove() error {
-	if s.engine.closing.Err() != nil {
-		return ErrClosed
+	ctx, end, err := s.engine.begin(context.Background())
+	if err != nil {
+		return err
 	}
-	err := errors.Join(s.Close(), s.forget())
-	if failure := s.removeSuspended(); !errors.Is(failure, ErrNotFound) {
-		err = errors.Join(err, failure)
+	defer end()
+	err = s.Close()
+	s.turn <- struct{}{}
+	defer func() { <-s.turn }()
+	if s.leftStored {
+		if failure := s.engine.shelf.Remove(ctx, s.id); failure != nil {
+			return errors.Join(err, storeError("sandbox", failure))
+		}
+		s.leftStored = false
 	}
 	if s.current().Checkpoints.Every != 0 {
 		err = errors.Join(err, s.pruneCheckpoints(0))
 	}
 	return err
-}
-
-func (s *Sandbox) removeSuspended() error {
-	claim, err := s.engine.store.Claim(store.Suspended, s.id)
-	if err != nil {
-		return storeError("sandbox", err)
-	}
-	return errors.Join(s.engine.store.Remove(store.Suspended, s.id), store.Unlock(claim))
 }

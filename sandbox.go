@@ -1,9 +1,7 @@
 package bulkhead
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"maps"
 	"sync"
 	"time"
@@ -22,6 +20,8 @@ type Sandbox struct {
 	events  func(Event)
 	// turn is held through each change of state, and each snapshot.
 	turn chan struct{}
+	// leftStored, under turn, means that it was closed while suspended, and not removed.
+	leftStored bool
 	// life ends with Close.
 	life context.Context
 	end  context.CancelFunc
@@ -34,6 +34,8 @@ type Sandbox struct {
 	policy   *compiledPolicy  // nil until needed
 	network  *gateway.Network // the latest, whose counts outlast it
 	last     captured
+	// generation is its name in the remote store, when it was last known to be there.
+	generation string
 }
 
 // captured is what a snapshot cost.
@@ -72,6 +74,8 @@ type Info struct {
 	Disk     int64             `json:"disk"`
 	Network  bool              `json:"network"`
 	Labels   map[string]string `json:"labels,omitempty"`
+	// Remote means that it is suspended in the remote store, so it is no one host's.
+	Remote bool `json:"remote,omitempty"`
 	// PID is the VMM's, while there is one.
 	PID int `json:"pid,omitempty"`
 	// LastPause is how long the workload stood still for the latest snapshot or
@@ -89,6 +93,7 @@ func (s *Sandbox) Info() Info {
 		CPUs: s.shape.CPUs, Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
 		Labels: maps.Clone(s.settings.Labels), LastPause: s.last.pause, LastWritten: s.last.bytes,
 	}
+	info.Remote = info.State == Suspended && s.generation != ""
 	if info.State == Running || info.State == Paused {
 		info.PID = s.run.PID()
 	}
@@ -103,30 +108,42 @@ func (s *Sandbox) SetLabels(ctx context.Context, labels map[string]string) error
 	return s.transition(ctx, "label", anyOpen, func(context.Context, State, *run) error {
 		next := s.current()
 		next.Labels = maps.Clone(labels)
-		return s.amend(next)
+		return s.amendWith(next, nil)
 	})
 }
 
-func (s *Sandbox) amend(next settings) error { return s.amendWith(next, nil) }
-
-// amendWith replaces the settings wherever they are stored, and the policy unless
-// that is nil. The caller has the turn.
+// amendWith stores next's labels or, if policy is not nil, next's policy with its
+// secrets. The caller has the turn.
 func (s *Sandbox) amendWith(next settings, policy *compiledPolicy) error {
 	s.mu.Lock()
-	state, r := s.observe(), s.run
-	policy = cmp.Or(policy, s.policy)
+	state, r, before, kept := s.observe(), s.run, s.settings, s.policy
 	s.mu.Unlock()
 	if state == Suspended {
-		claim, err := s.engine.store.Claim(store.Suspended, s.id)
+		// Another process may have changed the rest. Like a change to a running
+		// sandbox this is seen through, unless the sandbox or the engine is closed.
+		ctx, cancel := context.WithCancel(s.engine.closing)
+		defer cancel()
+		defer context.AfterFunc(s.life, cancel)()
+		change := next
+		err := s.engine.shelf.Amend(ctx, s.id, func(m *store.Manifest) (_ []byte, err error) {
+			if next, err = decodeSettings(m); policy == nil {
+				next.Labels = change.Labels
+			} else {
+				next.Policy = change.Policy
+			}
+			return next.encode(), err
+		})
 		if err != nil {
-			return storeError("sandbox", err)
-		}
-		if err := errors.Join(s.engine.store.Amend(store.Suspended, s.id, next.encode()), store.Unlock(claim)); err != nil {
-			return err
+			return s.storedError(err)
 		}
 	}
-	if err := s.persist(next, policy, r, state == Paused); err != nil {
-		return err
+	if policy == nil && samePolicy(before, next) {
+		policy = kept
+	}
+	if state != Ended {
+		if err := s.persist(next, policy, r, state == Paused); err != nil {
+			return err
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -29,6 +29,8 @@ type Record struct {
 	Agent  int         `json:"agent"`
 	Paused bool        `json:"paused,omitempty"`
 	Frozen bool        `json:"frozen,omitempty"`
+	// CA is for a guest that was restored, and has yet to take on its identity.
+	CA string `json:"ca,omitempty"`
 	// Foreign holds the versions of the agent's disk and the root.
 	Foreign     [2]string `json:"foreign"`
 	VolumeBytes int64     `json:"volume_bytes,omitempty"`
@@ -40,7 +42,7 @@ func (m *Machine) Record() *Record {
 	defer m.mu.Unlock()
 	r := &Record{
 		Door: m.door, PID: m.PID(), Shape: m.chain.Shape, Agent: m.chain.Agent, Paused: m.paused, Frozen: m.frozen,
-		Foreign: m.foreign, VolumeBytes: m.volumeBytes,
+		CA: m.ca, Foreign: m.foreign, VolumeBytes: m.volumeBytes,
 	}
 	if m.group != nil {
 		r.Group = m.group.Path()
@@ -56,7 +58,8 @@ func (m *Machine) Detach(door string) error {
 	}
 	defer unix.Close(fd)
 	m.door = door
-	if err := errors.Join(unix.Bind(fd, &unix.SockaddrUnix{Name: door}), unix.Listen(fd, 1)); err != nil {
+	// Engines that die while the VMM is busy each leave a connection in the queue.
+	if err := errors.Join(unix.Bind(fd, &unix.SockaddrUnix{Name: door}), unix.Listen(fd, 64)); err != nil {
 		return fmt.Errorf("listen at %s: %w", door, err)
 	}
 	_, err = m.call(&control.Message{Op: control.OpDetach, Files: control.Files{control.Door: {fd}}}, m.host.Timeout)
@@ -107,7 +110,7 @@ type Adopted struct {
 func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err error) {
 	j := &jail{host: h, done: make(chan struct{})}
 	m := &Machine{
-		jail: j, hostname: hostname, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign,
+		jail: j, hostname: hostname, ca: r.CA, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign,
 		chain: &store.Snapshot{Manifest: store.Manifest{Shape: r.Shape, Agent: r.Agent}},
 	}
 	a := &Adopted{Machine: m}

@@ -30,6 +30,7 @@ func (s *Store) Adopt(fd int, foreign string) (*File, error) {
 	sealed, err := s.Seal(f)
 	if err == nil {
 		_ = lock(sealed.file, unix.LOCK_SH) // which marks an image as in use
+		s.hold(sealed, sealed.file)
 	}
 	return sealed, err
 }

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/bulkhead-vm/bulkhead/internal/layer"
 )
 
@@ -177,11 +179,12 @@ func (s *Store) copyWith(sum string) (path string) {
 }
 
 // Import stores a suspended sandbox with its mark, once every file has passed its
-// checksum. It opens the streams of those that this folder lacks.
-func (s *Store) Import(id string, m *Manifest, offer *Offer, open func(Part) (io.ReadCloser, error)) error {
+// checksum. It opens the streams of those that this folder lacks. The sandbox is
+// claimed, as by Claim, from the moment that it exists.
+func (s *Store) Import(id string, m *Manifest, offer *Offer, open func(Part) (io.ReadCloser, error)) (claim *os.File, err error) {
 	parts, err := m.Parts()
 	if err := errors.Join(err, CheckName(id)); err != nil {
-		return err
+		return nil, err
 	}
 	err = s.publish(s.Path(string(Suspended), id), func(dir string) error {
 		for _, p := range parts {
@@ -201,12 +204,18 @@ func (s *Store) Import(id string, m *Manifest, offer *Offer, open func(Part) (io
 				return err
 			}
 		}
-		return errors.Join(writeNewRecord(filepath.Join(dir, offerName), offer), writeNewRecord(filepath.Join(dir, manifestName), m))
+		if claim, err = os.Open(dir); err != nil {
+			return err
+		}
+		return errors.Join(lock(claim, unix.LOCK_EX),
+			writeNewRecord(filepath.Join(dir, offerName), offer), writeNewRecord(filepath.Join(dir, manifestName), m))
 	})
-	if err == nil {
-		s.Remember(id, parts)
+	if err != nil {
+		_ = claim.Close() // it may not have been opened
+		return nil, err
 	}
-	return err
+	s.Remember(id, parts)
+	return claim, nil
 }
 
 func receiveFile(path string, stream io.Reader, size int64) error {
