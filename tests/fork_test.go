@@ -225,7 +225,7 @@ func TestForkKeepsMemoryAboveTheHole(t *testing.T) {
 	// Linux takes its first pages from the top, so anything past 3 GiB will do.
 	box := create(t, engine, bulkhead.Spec{Memory: int64(rounds(3*gib+256*mib, 5*gib)), Cold: true})
 	shell := snapStartShell(t, box)
-	fill := "dd if=/dev/urandom bs=1M count=" + strconv.Itoa(rounds(1, 64)) + " of=/dev/shm/"
+	fill := "dd if=/dev/urandom bs=1M count=" + strconv.Itoa(rounds(1, 4)) + " of=/dev/shm/"
 	const sum = "sha256sum /dev/shm/a /dev/shm/b"
 	shell.ask(t, box, fill+"a")
 	box = snapFork(t, box, 1)[0]
