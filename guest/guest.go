@@ -41,12 +41,12 @@ func Run() error {
 		return err
 	}
 	_ = conn.Close()
-	for {
+	for order := uint64(1); ; order++ {
 		stream, err := accept(listener)
 		if err != nil {
 			return err
 		}
-		go a.serve(stream)
+		go a.serve(stream, order)
 	}
 }
 
@@ -81,7 +81,7 @@ func boot(conn *protocol.Conn) (a *agent, listener *os.File, err error) {
 	return a, listener, err
 }
 
-func (a *agent) serve(stream *os.File) {
+func (a *agent) serve(stream *os.File, order uint64) {
 	conn := protocol.NewConn(stream)
 	defer conn.Close()
 	var r protocol.Request
@@ -91,12 +91,8 @@ func (a *agent) serve(stream *os.File) {
 	var reply protocol.Reply
 	var err error
 	switch r.Op {
-	case protocol.OpFreeze:
-		err = a.workload.freeze()
-	case protocol.OpThaw:
-		if err = a.identity.assume(r.Identity); err == nil {
-			err = a.workload.thaw()
-		}
+	case protocol.OpFreeze, protocol.OpThaw:
+		err = a.freezeOrThaw(&r, order)
 	case protocol.OpFinish:
 		err = a.finish()
 	case protocol.OpUsage:
