@@ -113,6 +113,9 @@ func (c Config) withDefaults() (_ Config, err error) {
 	if c.Timeout < 0 {
 		return c, fmt.Errorf("%w timeout %v", ErrInvalid, c.Timeout)
 	}
+	if err := c.Upstream.check(); err != nil {
+		return c, err
+	}
 	if c.AssetsDir == "" {
 		c.AssetsDir = DefaultAssetsDir()
 	}

@@ -343,14 +343,15 @@ func (s *Sandbox) Close() error {
 		return nil // the ID may have another handle by now, or another engine
 	}
 	r, _ := s.in("", anyOpen...)
-	err := s.drop()
 	if r == nil {
-		return err
+		return s.drop()
 	}
+	s.enter(Closed, nil)
+	var err error
 	if state != Ended && hasWriter(&s.shape) {
-		err = errors.Join(err, finishVolumes(r, state))
+		err = finishVolumes(r, state)
 	}
-	return errors.Join(err, r.close())
+	return errors.Join(err, s.drop(), r.close())
 }
 
 // drop closes the handle, and has the engine forget it. The caller has the turn.

@@ -74,6 +74,9 @@ type Info struct {
 	Disk     int64             `json:"disk"`
 	Network  bool              `json:"network"`
 	Labels   map[string]string `json:"labels,omitempty"`
+	// User and Dir are those that commands get by default.
+	User string `json:"user,omitempty"`
+	Dir  string `json:"dir"`
 	// Remote means that it is suspended in the remote store, so it is no one host's.
 	Remote bool `json:"remote,omitempty"`
 	// PID is the VMM's, while there is one.
@@ -91,6 +94,7 @@ func (s *Sandbox) Info() Info {
 	info := Info{
 		ID: s.id, State: s.observe(), Created: s.created, Image: s.settings.Image, Snapshot: s.settings.Origin,
 		CPUs: s.shape.CPUs, Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
+		User: string(s.settings.User), Dir: s.settings.resolve(""),
 		Labels: maps.Clone(s.settings.Labels), LastPause: s.last.pause, LastWritten: s.last.bytes,
 	}
 	info.Remote = info.State == Suspended && s.generation != ""
