@@ -9,7 +9,7 @@ import (
 	"github.com/google/nftables"
 )
 
-// MaxLabelBytes is the longest label: NFT_USERDATA_MAXLEN, less a header and a NUL.
+// MaxLabelBytes is the longest label, which is the longest host name.
 const MaxLabelBytes = 253
 
 const (
@@ -17,6 +17,10 @@ const (
 	// name marks a namespace as this package's, and gives the labels' version.
 	labelSet         = "labels1"
 	labelsPerMessage = 128 // within an attribute's 64 KiB
+	// Each label is two elements, keyed by its address and 0 or 1. One is too
+	// small: nft_add_set_elem keeps a comment's length in a byte, and silently
+	// drops one of 253 characters.
+	labelSplit = 128
 )
 
 // Label has the kernel keep a text for each of some IPv4 addresses, such as the
@@ -43,22 +47,26 @@ func (n *Namespace) Labels() (labels map[netip.Addr]string, err error) {
 
 func (t *table) queueLabels(add map[netip.Addr]string, remove []netip.Addr) error {
 	all := slices.AppendSeq(slices.Clone(remove), maps.Keys(add))
-	elements := make([]nftables.SetElement, len(all))
+	elements := make([]nftables.SetElement, 0, 2*len(all))
 	for i, addr := range all {
-		if !addr.Is4() || len(add[addr]) > MaxLabelBytes {
+		var text string
+		if i >= len(remove) {
+			text = add[addr]
+		}
+		if !addr.Is4() || len(text) > MaxLabelBytes {
 			return fmt.Errorf("a label needs an IPv4 address and at most %d bytes", MaxLabelBytes)
 		}
-		elements[i].Key = addr.AsSlice()
-		if i >= len(remove) {
-			elements[i].Comment = add[addr]
-		}
+		split := min(len(text), labelSplit)
+		elements = append(elements,
+			nftables.SetElement{Key: append(addr.AsSlice(), 0, 0, 0, 0), Comment: text[:split]},
+			nftables.SetElement{Key: append(addr.AsSlice(), 0, 0, 0, 1), Comment: text[split:]})
 	}
-	for chunk := range slices.Chunk(elements[:len(remove)], labelsPerMessage) {
+	for chunk := range slices.Chunk(elements[:2*len(remove)], 2*labelsPerMessage) {
 		if err := t.conn.SetDeleteElements(t.labels, chunk); err != nil {
 			return err
 		}
 	}
-	for chunk := range slices.Chunk(elements[len(remove):], labelsPerMessage) {
+	for chunk := range slices.Chunk(elements[2*len(remove):], 2*labelsPerMessage) {
 		if err := t.conn.SetAddElements(t.labels, chunk); err != nil {
 			return err
 		}
@@ -70,9 +78,14 @@ func (t *table) readLabels() (map[netip.Addr]string, error) {
 	labels := map[netip.Addr]string{}
 	return labels, t.exchange(func() error {
 		elements, err := t.conn.GetSetElements(t.labels)
+		// A dump may repeat an element while the kernel resizes the set.
+		parts := map[netip.Addr][2]string{}
 		for _, e := range elements {
-			if addr, ok := netip.AddrFromSlice(e.Key); ok {
-				labels[addr] = e.Comment
+			if len(e.Key) == int(t.labels.KeyType.Bytes) {
+				addr := netip.AddrFrom4([4]byte(e.Key))
+				both := parts[addr]
+				both[e.Key[7]&1] = e.Comment
+				parts[addr], labels[addr] = both, both[0]+both[1]
 			}
 		}
 		return err

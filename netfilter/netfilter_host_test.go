@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/netip"
 	"os"
@@ -322,7 +323,7 @@ func TestHostAnAdoptedNamespaceKeepsItsLabelsButNotItsRules(t *testing.T) {
 		require.NoError(t, f.WaitForDrops())
 		kept, err := f.Labels()
 		require.NoError(t, err)
-		assert.Equal(t, labels, kept)
+		assert.True(t, maps.Equal(labels, kept))
 		require.NoError(t, f.Apply(allow("192.0.2.0/24", TCP, 1, 80)))
 		f.connect("192.0.2.1:80")
 	}

@@ -55,7 +55,7 @@ func newTable(tapIndex int, adopted bool) (*table, error) {
 	t := &table{table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "bulkhead"}, generation: 2}
 	// Sets get their IDs here, since the library's own counter is a data race.
 	t.refused = &nftables.Set{Table: t.table, Name: "refused", ID: 1, Dynamic: true, Size: maxDestinations, KeyType: opaqueKey(12)}
-	t.labels = &nftables.Set{Table: t.table, Name: labelSet, ID: 2, KeyType: nftables.TypeIPAddr}
+	t.labels = &nftables.Set{Table: t.table, Name: labelSet, ID: 2, KeyType: opaqueKey(8)}
 	var err error
 	t.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
 		t.socket = c

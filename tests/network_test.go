@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -183,15 +184,22 @@ func TestNetworkPolicyHolds(t *testing.T) {
 func TestNetworkSurvivesForksAndRestores(t *testing.T) {
 	inLab(t, func(l *lab) {
 		engine := open(t, l.config())
-		parent := l.create(engine, debian(), labPolicy(t, "allow *.example.com internal"))
+		parent := l.create(engine, bulkhead.Spec{}, labPolicy(t, "allow *.example.com internal"))
+		// A snapshot of the Debian root would have to store all of it.
+		require.NoError(t, parent.CopyIn(t.Context(), fixture("debian/bin/busybox"), "/bin/busybox"))
+		sh := func(t *testing.T, box *bulkhead.Sandbox, script string) string {
+			return output(t, box, "busybox", "sh", "-c", script)
+		}
 		name := func(i int) string { return fmt.Sprintf("n%d.example.com", i) }
 		n := rounds(3, 20)
 		// From here on the guests go by addresses that the parent was given.
-		script := "getent hosts"
-		for i := range n + 1 {
-			script += " " + name(i)
+		var hosts string
+		answers := sh(t, parent, fmt.Sprintf("for i in $(seq 0 %d); do nslookup -type=a n$i.example.com; done", n))
+		for _, match := range regexp.MustCompile(`Name:\s+(\S+)\s+Address: (\S+)`).FindAllStringSubmatch(answers, -1) {
+			hosts += match[2] + " " + match[1] + "\n"
 		}
-		sh(t, parent, script+" >/tmp/cached && cat /tmp/cached >>/etc/hosts")
+		require.Equal(t, n+1, strings.Count(hosts, "\n"), answers)
+		sh(t, parent, "echo '"+hosts+"' >>/etc/hosts")
 		reachesOnly := func(t *testing.T, box *bulkhead.Sandbox, i int) {
 			t.Helper()
 			assert.Equal(t, "hello from "+name(i), sh(t, box, labGet+"http://"+name(i)+" && ! "+labGet+"http://"+name(i+1)))
@@ -214,7 +222,7 @@ func TestNetworkSurvivesForksAndRestores(t *testing.T) {
 				require.NoError(t, fork.SetPolicy(t.Context(), labPolicy(t, "allow "+name(i)+" internal")))
 				answers[i] = make(chan string, 1)
 				go func() {
-					out, _ := fork.Command(t.Context(), "sh", "-c", labGet+"http://"+name(i)+"/meet 2>&1").Output()
+					out, _ := fork.Command(t.Context(), "busybox", "sh", "-c", labGet+"http://"+name(i)+"/meet 2>&1").Output()
 					answers[i] <- string(out)
 				}()
 				select {
