@@ -46,7 +46,7 @@ func (d *Disk) Discard(offset, length int64) error {
 // Finish makes the top's file a whole layer. The disk can still go on as it was.
 func (d *Disk) Finish() error { return WriteTable(d.top().fd, d.size, d.top().blocks.extents()) }
 
-// Advance, after Finish, puts the empty file top over the old top, which is read
+// Advance follows Finish. It puts the empty file top over the old top, which is read
 // through frozen from now on. If below is not nil, it replaces the layers under
 // that one, and must read the same.
 func (d *Disk) Advance(below *Chain, frozen, top int) {
