@@ -344,7 +344,8 @@ func TestGuestThatDiesNamesTheCause(t *testing.T) {
 		text         string
 	}{
 		{"panic", "echo c >/proc/sysrq-trigger", bulkhead.ErrGuestPanic, "sysrq triggered crash"},
-		{"reboot", "busybox reboot -nf", bulkhead.ErrGuestReset, "Restarting system"},
+		{"reboot", "busybox reboot -nf", bulkhead.ErrGuestReset, "rebooted"},
+		{"power off", "busybox poweroff -nf", bulkhead.ErrGuestReset, "shut down"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			box := create(t, engine, debian())
