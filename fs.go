@@ -63,7 +63,7 @@ func (f *FS) do(op protocol.Op, name string, use func(*protocol.Request) error) 
 func (f *FS) owner() protocol.Text { return cmp.Or(protocol.Text(f.user), f.box.current().User) }
 
 func pathError(op, name string, err error) error {
-	if err == nil || err == io.EOF {
+	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is the end of a file
 		return err
 	}
 	if failure, ok := errors.AsType[*protocol.Error](err); ok && failure.Errno > 0 {

@@ -74,7 +74,7 @@ func list(conn *protocol.Conn, path string) error {
 	defer folder.Close()
 	for {
 		names, err := folder.Readdirnames(256)
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return nil
 		}
 		for i := 0; err == nil && i < len(names); i++ {
