@@ -1,0 +1,265 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/client"
+)
+
+// daemonCommands returns serve, and the commands that talk to it.
+func daemonCommands() []*cobra.Command {
+	return []*cobra.Command{
+		newServeCommand(), newKeyCommand(), newCreateCommand(), newExecCommand(), newCopyCommand(), newListCommand(),
+		eachSandbox("rm", "Remove sandboxes", (*client.Client).Remove),
+		eachSandbox("pause", "Stop sandboxes, and keep their memory", (*client.Client).Pause),
+		eachSandbox("suspend", "Store sandboxes, and free their memory", (*client.Client).Suspend),
+		eachSandbox("resume", "Set paused or suspended sandboxes running", (*client.Client).Resume),
+		newForkCommand(), newSnapshotCommand(), newPolicyCommand(), newEventsCommand(), newForwardCommand(),
+	}
+}
+
+func dialDaemon(cmd *cobra.Command) (*client.Client, error) {
+	state, err := stateDir(cmd)
+	if err != nil {
+		return nil, err
+	}
+	address, _ := cmd.Flags().GetString("daemon")
+	if address == "" && cmd.Flags().Changed("daemon") {
+		return nil, errors.New("--daemon needs a socket or a URL")
+	}
+	return client.New(client.Config{Address: cmp.Or(address, os.Getenv("BULKHEAD_DAEMON"), filepath.Join(state, socketName)), Key: os.Getenv("BULKHEAD_API_KEY")})
+}
+
+// withDaemon makes action the command's, with a client.
+func withDaemon(cmd *cobra.Command, action func(*cobra.Command, *client.Client, []string) error) *cobra.Command {
+	cmd.Flags().String("daemon", "", "the daemon's socket or `URL` (default $BULKHEAD_DAEMON); its key is $BULKHEAD_API_KEY")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		c, err := dialDaemon(cmd)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		return action(cmd, c, args)
+	}
+	return cmd
+}
+
+// completeFrom completes every argument, or only the first.
+func completeFrom[T any](firstOnly bool, list func(*client.Client, context.Context) ([]T, error), name func(T) string) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, args []string, prefix string) (names []string, _ cobra.ShellCompDirective) {
+		c, err := dialDaemon(cmd)
+		if err != nil || firstOnly && len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		ctx, cancel := context.WithTimeout(cmd.Context(), 5*time.Second)
+		defer cancel()
+		items, _ := list(c, ctx) // a shell has nowhere to show the failure
+		for _, item := range items {
+			if strings.HasPrefix(name(item), prefix) {
+				names = append(names, name(item))
+			}
+		}
+		return names, cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
+func completeSandboxes(firstOnly bool) cobra.CompletionFunc {
+	return completeFrom(firstOnly, (*client.Client).Sandboxes, func(b client.Sandbox) string { return b.ID })
+}
+
+func eachSandbox(name, short string, action func(*client.Client, context.Context, string) error) *cobra.Command {
+	return withDaemon(&cobra.Command{Use: name + " ID...", Short: short, Args: cobra.MinimumNArgs(1), ValidArgsFunction: completeSandboxes(false)},
+		func(cmd *cobra.Command, c *client.Client, ids []string) (err error) {
+			for _, id := range ids {
+				err = errors.Join(err, action(c, cmd.Context(), id))
+			}
+			return err
+		})
+}
+
+func wirePolicy(p *bulkhead.Policy) *client.Policy {
+	if p == nil {
+		return nil
+	}
+	out := &client.Policy{}
+	for _, rule := range p.Allow {
+		out.Allow = append(out.Allow, rule.String())
+	}
+	for _, rule := range p.Deny {
+		out.Deny = append(out.Deny, rule.String())
+	}
+	for _, secret := range p.Secrets {
+		out.Secrets = append(out.Secrets, client.Secret(secret))
+	}
+	return out
+}
+
+func newCreateCommand() *cobra.Command {
+	var f specFlags
+	var spec client.Spec
+	var labels []string
+	cmd := withDaemon(&cobra.Command{Use: "create [flags]", Short: "Have the daemon make a sandbox, and print its ID", Args: cobra.NoArgs},
+		func(cmd *cobra.Command, c *client.Client, _ []string) error {
+			s, err := f.build(cmd)
+			if err == nil && s.RootFS != "" {
+				spec.RootFS, err = filepath.Abs(s.RootFS)
+			}
+			if !utf8.ValidString(fmt.Sprint(s.Env, labels, s.Dir)) {
+				err = errors.New("the daemon's API needs --env, --label and --workdir in UTF-8")
+			}
+			if err != nil {
+				return err
+			}
+			spec.Image, spec.Snapshot, spec.Cold, spec.CPUs, spec.Memory, spec.Disk = s.Image, s.Snapshot, s.Cold, s.CPUs, s.Memory, s.Disk
+			spec.Limits, spec.Env, spec.User, spec.Dir, spec.Policy = client.Limits(s.Limits), s.Env, s.User, s.Dir, wirePolicy(s.Policy)
+			for _, m := range s.Volumes {
+				spec.Volumes = append(spec.Volumes, client.Mount(m))
+			}
+			spec.Labels = map[string]string{}
+			for _, label := range labels {
+				name, value, _ := strings.Cut(label, "=")
+				spec.Labels[name] = value
+			}
+			box, err := c.Create(cmd.Context(), spec)
+			if err != nil {
+				return err
+			}
+			return printIDs(cmd, box)
+		})
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	f.register(flags)
+	flags.StringArrayVar(&labels, "label", nil, "label the sandbox, as `NAME=VALUE`")
+	flags.DurationVar(&spec.Timeout, "timeout", 0, "remove the sandbox after this long")
+	flags.BoolVar(&spec.SuspendOnTimeout, "suspend-on-timeout", false, "suspend it then, and do not remove it")
+	flags.BoolVar(&spec.PublicPorts, "public-ports", false, "let HTTP requests reach its ports without a token")
+	flags.StringVar(&spec.IdempotencyKey, "idempotency-key", "", "if a sandbox was made with this `key`, print its ID and make none")
+	return cmd
+}
+
+func printIDs(cmd *cobra.Command, boxes ...client.Sandbox) (err error) {
+	for _, box := range boxes {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), box.ID)
+	}
+	return err
+}
+
+func localTime(t time.Time) string {
+	if t.IsZero() {
+		return "-"
+	}
+	return t.Local().Format(time.DateTime)
+}
+
+func newListCommand() *cobra.Command {
+	var quiet bool
+	cmd := withDaemon(withJSONFlag(&cobra.Command{Use: "ls", Short: "List the daemon's sandboxes", Args: cobra.NoArgs}),
+		func(cmd *cobra.Command, c *client.Client, _ []string) error {
+			boxes, err := c.Sandboxes(cmd.Context())
+			if err != nil || quiet {
+				return cmp.Or(err, printIDs(cmd, boxes...))
+			}
+			return printList(cmd, boxes, "ID\tSTATE\tTEMPLATE\tCPUS\tMEMORY\tKEY\tCREATED\tDEADLINE", func(b client.Sandbox) string {
+				return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s", b.ID, b.State, b.Template, b.CPUs, imageSize(b.Memory),
+					cmp.Or(b.Owner, "-"), localTime(b.Created), localTime(b.Deadline))
+			})
+		})
+	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "print only IDs")
+	cmd.MarkFlagsMutuallyExclusive("quiet", "json")
+	return cmd
+}
+
+func newForkCommand() *cobra.Command {
+	var n int
+	cmd := withDaemon(&cobra.Command{Use: "fork ID", Short: "Copy a running sandbox, and print the copies' IDs", Args: cobra.ExactArgs(1), ValidArgsFunction: completeSandboxes(true)},
+		func(cmd *cobra.Command, c *client.Client, args []string) error {
+			forks, err := c.Fork(cmd.Context(), args[0], n)
+			return cmp.Or(err, printIDs(cmd, forks...))
+		})
+	cmd.Flags().IntVarP(&n, "count", "n", 1, "the `number` of copies")
+	return cmd
+}
+
+func newSnapshotCommand() *cobra.Command {
+	return group("snapshot", "Take, list, restore and remove the daemon's snapshots",
+		withDaemon(&cobra.Command{
+			Use: "create ID [NAME]", Short: "Store a copy of a sandbox, and print its name", Args: cobra.RangeArgs(1, 2), ValidArgsFunction: completeSandboxes(true),
+		}, func(cmd *cobra.Command, c *client.Client, args []string) error {
+			name, err := c.Snapshot(cmd.Context(), args[0], strings.Join(args[1:], ""))
+			if err == nil {
+				_, err = fmt.Fprintln(cmd.OutOrStdout(), name)
+			}
+			return err
+		}),
+		withDaemon(withJSONFlag(&cobra.Command{Use: "ls", Short: "List the snapshots", Args: cobra.NoArgs}), func(cmd *cobra.Command, c *client.Client, _ []string) error {
+			all, err := c.Snapshots(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return printList(cmd, all, "NAME\tSANDBOX\tMEMORY\tSIZE\tCREATED", func(s client.Snapshot) string {
+				return fmt.Sprintf("%s\t%s\t%s\t%s\t%s", s.Name, s.Sandbox, imageSize(s.Memory), imageSize(s.Size), localTime(s.Created))
+			})
+		}),
+		withDaemon(&cobra.Command{
+			Use: "rollback ID NAME", Short: "Return a sandbox to one of its snapshots", Args: cobra.ExactArgs(2), ValidArgsFunction: completeSandboxes(true),
+		}, func(cmd *cobra.Command, c *client.Client, args []string) error {
+			return c.Rollback(cmd.Context(), args[0], args[1])
+		}),
+		withDaemon(&cobra.Command{
+			Use: "rm NAME...", Short: "Remove snapshots", Args: cobra.MinimumNArgs(1),
+			ValidArgsFunction: completeFrom(false, (*client.Client).Snapshots, func(s client.Snapshot) string { return s.Name }),
+		}, func(cmd *cobra.Command, c *client.Client, names []string) (err error) {
+			for _, name := range names {
+				err = errors.Join(err, c.RemoveSnapshot(cmd.Context(), name))
+			}
+			return err
+		}))
+}
+
+func newPolicyCommand() *cobra.Command {
+	var f networkFlags
+	var closed bool
+	cmd := withDaemon(withJSONFlag(&cobra.Command{
+		Use: "policy [flags] ID", Short: "Print a sandbox's network rules, or with flags replace them and its secrets", Args: cobra.ExactArgs(1), ValidArgsFunction: completeSandboxes(true),
+	}), func(cmd *cobra.Command, c *client.Client, args []string) error {
+		next, err := f.policy()
+		switch {
+		case err != nil:
+			return err
+		case closed && next != nil:
+			return errors.New("--none goes with no rules or secrets")
+		case closed || next != nil:
+			return c.SetPolicy(cmd.Context(), args[0], *cmp.Or(wirePolicy(next), &client.Policy{}))
+		}
+		p, err := c.Policy(cmd.Context(), args[0])
+		if err != nil {
+			return err
+		}
+		if wantsJSON(cmd) {
+			return printJSON(cmd, p)
+		}
+		var file strings.Builder
+		for _, rule := range p.Allow {
+			fmt.Fprintln(&file, "allow", rule)
+		}
+		for _, rule := range p.Deny {
+			fmt.Fprintln(&file, "deny", rule)
+		}
+		_, err = fmt.Fprint(cmd.OutOrStdout(), file.String())
+		return err
+	})
+	f.register(cmd.Flags())
+	cmd.Flags().BoolVar(&closed, "none", false, "allow nothing")
+	return cmd
+}

@@ -1,0 +1,235 @@
+package main
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/daemon"
+)
+
+const socketName = "bulkhead.sock"
+
+type serveFlags struct {
+	config                  daemon.Config
+	socket, listen, monitor string
+	certificate, key        string
+	noTLS                   bool
+	ceiling                 networkFlags
+	templates               []string
+	spares                  int
+	guestTimeout            time.Duration
+	remote, logLevel        string
+}
+
+func newServeCommand() *cobra.Command {
+	f := &serveFlags{}
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the daemon, whose API the E2B SDKs speak",
+		Long: `Run the daemon. It listens on a Unix socket, and with --listen on TCP too, where a
+request needs a key from "bulkhead key create".
+
+Sandboxes go on running when it stops, and it adopts them when it starts again.`,
+		Example: "  bulkhead serve --listen 127.0.0.1:3000 --template base=image:python:3.13 --allow public",
+		Args:    cobra.NoArgs,
+		RunE:    f.run,
+	}
+	flags, c := cmd.Flags(), &f.config
+	flags.SortFlags = false
+	flags.StringVar(&f.socket, "socket", "", "the Unix socket's `path` (default "+socketName+" in the state folder)")
+	flags.StringVar(&f.listen, "listen", "", "listen on this TCP `address` too")
+	flags.StringVar(&f.certificate, "tls-cert", "", "serve TLS there, with the certificates in this PEM `file`")
+	flags.StringVar(&f.key, "tls-key", "", "and the private key in this `file`")
+	flags.BoolVar(&f.noTLS, "no-tls", false, "listen beyond loopback without TLS, as behind a proxy that has it")
+	flags.StringVar(&f.monitor, "monitor", "", "serve metrics and health checks to anyone, on this TCP `address`")
+	flags.StringVar(&c.Domain, "domain", "", "pass requests for PORT-ID.`domain` to that port of that sandbox")
+	flags.StringArrayVar(&f.templates, "template", nil, "let anyone name a root, as `NAME=KIND:WHAT[,cpus=N][,memory=SIZE][,disk=SIZE]`; KIND is image, rootfs or snapshot")
+	flags.StringArrayVar(&c.Registries, "registry", nil, "let keys name the images on this `host`, or with \""+daemon.DefaultRegistry+"\" those that name none")
+	flags.StringArrayVar(&f.ceiling.allow, "allow", nil, "let keys' sandboxes reach what `rule` names, such as public")
+	flags.StringArrayVar(&f.ceiling.deny, "deny", nil, "refuse them what `rule` names, whatever is allowed")
+	flags.StringArrayVar(&f.ceiling.files, "policy", nil, "read those rules from this `file`")
+	flags.Int64Var(&c.MaxSandboxes, "max-sandboxes", 1024, "the `number` of sandboxes that may be running or paused")
+	flags.Var(sizeFlag{&c.MaxMemory}, "max-memory", "their guests' memory in all (default twice the host's)")
+	flags.DurationVar(&c.Idle, "idle", 15*time.Minute, "suspend a sandbox that goes unused for this long, or with 0 never")
+	flags.StringVar(&f.remote, "remote", "", "suspend to this `store`: a folder, or s3://BUCKET/PREFIX?endpoint=URL&region=R")
+	flags.IntVar(&f.spares, "spares", 2, "the `number` of empty jails to keep ready")
+	flags.DurationVar(&f.guestTimeout, "guest-timeout", time.Minute, "how long a guest may leave a request unanswered")
+	flags.StringVar(&f.logLevel, "log-level", "info", "the least `level` to log: debug, info, warn or error")
+	registerAuditFlag(flags)
+	return cmd
+}
+
+// parseTemplate reads NAME=KIND:WHAT[,OPTION=VALUE]...
+func parseTemplate(text string) (name string, spec bulkhead.Spec, err error) {
+	parts := strings.Split(text, ",")
+	name, source, _ := strings.Cut(parts[0], "=")
+	kind, what, _ := strings.Cut(source, ":")
+	switch {
+	case name == "" || what == "" && source != "":
+		err = errors.New("use NAME=image:IMAGE, NAME=rootfs:FILE or NAME=snapshot:SNAPSHOT")
+	case source == "" && strings.HasSuffix(parts[0], "="): // the default root
+	case kind == "image":
+		spec.Image = what
+	case kind == "snapshot":
+		spec.Snapshot = what
+	case kind == "rootfs":
+		spec.RootFS, err = filepath.Abs(what)
+	default:
+		err = errors.New("use NAME=image:IMAGE, NAME=rootfs:FILE or NAME=snapshot:SNAPSHOT")
+	}
+	for _, option := range parts[1:] {
+		var failure error
+		switch key, value, _ := strings.Cut(option, "="); key {
+		case "cpus":
+			spec.CPUs, failure = strconv.Atoi(value)
+		case "memory":
+			spec.Memory, failure = parseSize(value)
+		case "disk":
+			spec.Disk, failure = parseSize(value)
+		default:
+			failure = errors.New("the options are cpus, memory and disk")
+		}
+		err = cmp.Or(err, failure)
+	}
+	if err != nil {
+		err = fmt.Errorf("--template %q: %w", text, err)
+	}
+	return name, spec, err
+}
+
+func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error) {
+	var level slog.Level
+	config = f.config
+	switch {
+	case level.UnmarshalText([]byte(f.logLevel)) != nil:
+		return config, errors.New("--log-level is debug, info, warn or error")
+	case config.MaxSandboxes < 1 || f.spares < 0 || f.guestTimeout <= 0:
+		return config, errors.New("--max-sandboxes and --guest-timeout must be positive, and --spares cannot be negative")
+	case config.Idle != 0 && config.Idle < time.Second:
+		return config, errors.New("--idle is at least 1s, or 0 for never")
+	case (f.certificate == "") != (f.key == "") || f.certificate != "" && (f.listen == "" || f.noTLS):
+		return config, errors.New("--tls-cert and --tls-key go together, with --listen and without --no-tls")
+	}
+	if config.Engine, err = engineConfig(cmd); err != nil {
+		return config, err
+	}
+	e := &config.Engine
+	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
+	e.Spares, e.Timeout, e.Remote = cmp.Or(f.spares, -1), f.guestTimeout, f.remote
+	if strings.HasPrefix(f.remote, "s3://") {
+		e.RemoteCredentials = bulkhead.RemoteCredentials{
+			AccessKey: os.Getenv("AWS_ACCESS_KEY_ID"), SecretKey: os.Getenv("AWS_SECRET_ACCESS_KEY"), SessionToken: os.Getenv("AWS_SESSION_TOKEN"),
+		}
+	}
+	if config.MaxMemory == 0 {
+		var host syscall.Sysinfo_t
+		if err := syscall.Sysinfo(&host); err != nil {
+			return config, os.NewSyscallError("sysinfo", err)
+		}
+		config.MaxMemory = 2 * int64(host.Totalram) * int64(host.Unit)
+	}
+	config.Templates = map[string]bulkhead.Spec{}
+	for _, text := range f.templates {
+		name, spec, err := parseTemplate(text)
+		if err != nil {
+			return config, err
+		}
+		config.Templates[name] = spec
+	}
+	ceiling, err := f.ceiling.policy()
+	if ceiling != nil {
+		config.Ceiling = *ceiling
+	}
+	return config, err
+}
+
+func (f *serveFlags) listenTCP() (net.Listener, error) {
+	if f.certificate == "" {
+		return daemon.ListenTCP(f.listen, nil, f.noTLS)
+	}
+	certificate, err := tls.LoadX509KeyPair(f.certificate, f.key)
+	if err != nil {
+		return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
+	}
+	return daemon.ListenTCP(f.listen, &certificate, false)
+}
+
+func (f *serveFlags) run(cmd *cobra.Command, _ []string) (err error) {
+	config, err := f.build(cmd)
+	if err != nil {
+		return err
+	}
+	var listeners []net.Listener
+	var addresses []any
+	if f.listen != "" {
+		tcp, err := f.listenTCP()
+		if err != nil {
+			return err
+		}
+		defer tcp.Close()
+		listeners, addresses = append(listeners, tcp), append(addresses, "tcp", tcp.Addr().String())
+	}
+	finishAudit, err := openAudit(cmd.Flags(), &config.Engine.Events)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, finishAudit()) }()
+	server, err := daemon.Open(config)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, server.Close()) }()
+	socket, err := daemon.ListenUnix(cmp.Or(f.socket, filepath.Join(config.Engine.StateDir, socketName)))
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	log := config.Engine.Logger
+	if f.monitor != "" {
+		l, err := daemon.ListenTCP(f.monitor, nil, true)
+		if err != nil {
+			return err
+		}
+		monitor := &http.Server{Handler: server.Monitor(), ReadTimeout: time.Minute, WriteTimeout: time.Minute}
+		defer monitor.Close()
+		go func() {
+			if err := monitor.Serve(l); !errors.Is(err, http.ErrServerClosed) {
+				log.Error("the metrics are no longer served", "error", err)
+			}
+		}()
+		addresses = append(addresses, "monitor", l.Addr().String())
+	}
+	log.Info("listening", append(addresses, "socket", socket.Addr().String(), "version", version)...)
+	if err := notifyReady(); err != nil {
+		log.Warn("could not tell systemd that the daemon is ready", "error", err)
+	}
+	return server.Serve(cmd.Context(), append(listeners, socket)...)
+}
+
+// notifyReady is for a unit with Type=notify. See sd_notify(3).
+func notifyReady() error {
+	path := os.Getenv("NOTIFY_SOCKET")
+	if path == "" {
+		return nil
+	}
+	conn, err := net.Dial("unixgram", path)
+	if err != nil {
+		return err
+	}
+	_, err = conn.Write([]byte("READY=1"))
+	return errors.Join(err, conn.Close())
+}

@@ -1,0 +1,118 @@
+package daemon
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+// load is what some sandboxes take.
+type load struct{ sandboxes, cpus, memory, disk int64 }
+
+func loadOf(n, cpus int, memory, disk int64) load {
+	return load{int64(n), int64(n) * int64(cpus), int64(n) * memory, int64(n) * disk}
+}
+
+func (l *load) add(more load) {
+	*l = load{l.sandboxes + more.sandboxes, l.cpus + more.cpus, l.memory + more.memory, l.disk + more.disk}
+}
+
+// claim holds room for what is on its way, so that parallel calls cannot overshoot.
+type claim struct {
+	owner string
+	// quota counts against the owner, and host against this host.
+	quota, host load
+	// once is a create's idempotency key.
+	once string
+	done chan struct{}
+}
+
+// reserve grants a claim, until release. If a sandbox has its idempotency key, it
+// returns that instead.
+func (s *Server) reserve(ctx context.Context, who caller, c *claim) (existing *sandbox, err error) {
+	c.owner, c.done = who.Name, make(chan struct{})
+	for {
+		existing, rival, err := s.tryReserve(who, c)
+		if rival == nil {
+			return existing, err
+		}
+		select {
+		case <-rival.done:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *claim, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	quota, host := c.quota, c.host
+	quota.disk += s.tenant(c.owner).volumeBytes
+	for other := range s.claims {
+		if host.add(other.host); other.owner == c.owner {
+			if quota.add(other.quota); c.once != "" && other.once == c.once {
+				return nil, other, nil
+			}
+		}
+	}
+	for _, b := range s.sandboxes {
+		if state := b.State(); state == bulkhead.Running || state == bulkhead.Paused {
+			host.add(b.load)
+		}
+		if b.owner == c.owner {
+			if quota.add(b.load); c.once != "" && b.record().Once == c.once {
+				return b, nil, nil
+			}
+		}
+	}
+	type bound struct {
+		what               string
+		asked, total, most int64
+	}
+	for _, b := range []bound{
+		{"sandboxes", c.quota.sandboxes, quota.sandboxes, who.Quota.Sandboxes}, {"vCPUs", c.quota.cpus, quota.cpus, who.Quota.CPUs},
+		{"bytes of memory", c.quota.memory, quota.memory, who.Quota.Memory}, {"bytes of disk", c.quota.disk, quota.disk, who.Quota.Disk},
+	} {
+		if !who.isOperator() && b.asked > 0 && b.total > b.most {
+			return nil, nil, overQuota(b.what, b.total, b.most)
+		}
+	}
+	for _, b := range []bound{
+		{"sandboxes", c.host.sandboxes, host.sandboxes, s.config.MaxSandboxes}, {"bytes of guest memory", c.host.memory, host.memory, s.config.MaxMemory},
+	} {
+		if b.asked > 0 && b.total > b.most {
+			return nil, nil, because(reasonFull, refuse(http.StatusServiceUnavailable, "the host is full: it takes %d %s", b.most, b.what))
+		}
+	}
+	s.claims[c] = true
+	return nil, nil, nil
+}
+
+func overQuota(what string, total, most int64) error {
+	return because(reasonQuota, refuse(http.StatusTooManyRequests, "that would make %d %s, and the key's quota is %d", total, what, most))
+}
+
+func (s *Server) release(c *claim) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.claims, c)
+	close(c.done)
+}
+
+// countVolumes brings each key's total up to date.
+func (s *Server) countVolumes() error {
+	s.counting.Lock()
+	defer s.counting.Unlock()
+	volumes, err := s.engine.Volumes()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, t := range s.tenants {
+		t.volumeBytes = 0
+	}
+	for _, v := range volumes {
+		s.tenant(v.Labels[labelOwner]).volumeBytes += v.Size
+	}
+	return err
+}

@@ -1,0 +1,165 @@
+// Package daemon is the HTTP API over an engine: E2B's routes where E2B has the call,
+// and routes under /bulkhead/v1 for the rest.
+//
+// It trusts the operator, who is whoever can open its Unix socket. It does not trust
+// the holder of an API key, or any guest. It has no store of its own: what it must
+// remember of a sandbox is a label, which the engine stores with the sandbox.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/keys"
+)
+
+const (
+	maxHeaderBytes = 64 << 10
+	// drainTime is how long calls that change something have to finish at a stop.
+	drainTime = 30 * time.Second
+	// searchRate bounds, per second, the searches that a stranger can cause.
+	searchRate = 100
+)
+
+// Config sets up a [Server].
+type Config struct {
+	// Engine is made durable. Its Logger is the server's too.
+	Engine bulkhead.Config
+	// Templates holds the roots that anyone may name. Only a root and a size are used.
+	Templates map[string]bulkhead.Spec
+	// Ceiling is the most that a key's sandboxes may reach, and what E2B's calls mean
+	// by the internet.
+	Ceiling bulkhead.Policy
+	// Registries lists the hosts whose images a key may name.
+	Registries []string
+	// MaxSandboxes and MaxMemory bound the sandboxes that are not suspended.
+	MaxSandboxes, MaxMemory int64
+	// Idle is how long a sandbox goes unused before it is suspended. Zero is for ever.
+	Idle time.Duration
+	// Domain makes PORT-ID.Domain the name of a guest's port.
+	Domain string
+}
+
+// Server is a daemon.
+type Server struct {
+	config   Config
+	engine   *bulkhead.Engine
+	log      *slog.Logger
+	keys     keys.Dir
+	ceiling  *ceiling
+	mux      *http.ServeMux
+	events   events
+	meters   *meters
+	searches *rate.Limiter
+	document func() ([]byte, error)
+	// stopping ends the streams, and the work that no request asked for.
+	stopping context.Context
+	stop     context.CancelFunc
+
+	// counting keeps an older count of the volumes from replacing a newer.
+	counting sync.Mutex
+
+	mu        sync.Mutex
+	sandboxes map[string]*sandbox
+	claims    map[*claim]bool
+	tenants   map[string]*tenant
+}
+
+// Open opens the engine, and adopts the sandboxes that an earlier daemon left.
+func Open(config Config) (_ *Server, err error) {
+	s := &Server{
+		config: config, log: cmp.Or(config.Engine.Logger, slog.Default()),
+		keys:      keys.In(cmp.Or(config.Engine.StateDir, bulkhead.DefaultStateDir)),
+		searches:  rate.NewLimiter(searchRate, searchRate),
+		document:  sync.OnceValues(OpenAPI),
+		sandboxes: map[string]*sandbox{}, claims: map[*claim]bool{}, tenants: map[string]*tenant{},
+	}
+	if s.ceiling, err = newCeiling(config.Ceiling, config.Registries); err != nil {
+		return nil, err
+	}
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	s.meters, s.mux = newMeters(s), s.newMux()
+	audit := config.Engine.Events
+	config.Engine.Durable, config.Engine.Events = true, func(e bulkhead.Event) {
+		if s.publishNetwork(e); audit != nil {
+			audit(e)
+		}
+	}
+	if s.engine, err = bulkhead.Open(config.Engine); err != nil {
+		return nil, err
+	}
+	boxes, err := s.engine.Sandboxes()
+	if err := errors.Join(err, s.countVolumes()); err != nil {
+		s.log.Error("some of what is stored cannot be read", "error", err)
+	}
+	for _, box := range boxes {
+		if _, err := s.adopt(box); err != nil {
+			s.log.Error("a sandbox is left alone", "sandbox", box.ID(), "error", err)
+		}
+	}
+	return s, nil
+}
+
+// Close leaves the sandboxes running, for the next daemon.
+func (s *Server) Close() error {
+	s.stop()
+	for _, b := range s.all() {
+		b.timer.Stop()
+	}
+	return s.engine.Close()
+}
+
+type operatorKey struct{}
+
+// Serve serves until ctx ends or a listener fails. Whoever connects to a Unix socket
+// is the operator.
+func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) (err error) {
+	server := &http.Server{
+		Handler: s, Protocols: new(http.Protocols), ErrorLog: slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
+		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 10 * time.Minute,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, operatorKey{}, conn.LocalAddr().Network() == "unix")
+		},
+	}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetHTTP2(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
+	failed := make(chan error, len(listeners))
+	for _, l := range listeners {
+		go func() { failed <- server.Serve(l) }()
+	}
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	}
+	s.stop()
+	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTime)
+	defer cancel()
+	if server.Shutdown(drain) != nil {
+		s.log.Warn("some requests were cut short")
+	}
+	return errors.Join(err, server.Close())
+}
+
+// untilStop returns r with a context that also ends when the daemon stops.
+func (s *Server) untilStop(r *http.Request) (_ *http.Request, end func()) {
+	ctx, cancel := context.WithCancel(r.Context())
+	stop := context.AfterFunc(s.stopping, cancel)
+	return r.WithContext(ctx), func() { stop(); cancel() }
+}
+
+func (s *Server) ready(*call, *none) (none, error) {
+	if s.stopping.Err() != nil {
+		return none{}, refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+	}
+	return none{}, nil
+}

@@ -1,0 +1,136 @@
+package daemon
+
+import (
+	"context"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httputil"
+	"strconv"
+	"strings"
+	"sync"
+)
+
+// maxGuestHeaderBytes bounds the head of a guest's response.
+const maxGuestHeaderBytes = 1 << 20
+
+func portAddress(port string) (string, error) {
+	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 {
+		return "", invalid("the port %.20q is not from 1 to 65535", port)
+	}
+	return "localhost:" + port, nil
+}
+
+// portClosed has the words that the SDKs look for.
+func portClosed(port string, err error) error {
+	return refuse(http.StatusBadGateway, "the sandbox is running but the port is not open: %s: %.200v", port, err)
+}
+
+// ingress passes an HTTP request, or a WebSocket, to a guest's port.
+func (s *Server) ingress(c *call, id, port string) error {
+	address, err := portAddress(port)
+	if err != nil {
+		return err
+	}
+	b, err := s.searchForStranger(id)
+	if err != nil {
+		return err
+	}
+	who, unknown := s.identify(c.r)
+	if !b.record().PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.portToken()) && (unknown != nil || !who.owns(b.owner)) {
+		return errStranger
+	}
+	if c.caller, err = s.ownerOf(b); err != nil {
+		return err
+	}
+	c.box = b
+	free, err := s.charge(c.caller, true)
+	if err != nil {
+		return err
+	}
+	defer free()
+	done, err := s.wake(c, !isFalse(b.record().AutoResume))
+	if err != nil {
+		return err
+	}
+	defer done()
+	r, end := s.untilStop(c.r)
+	defer end()
+
+	proxy := httputil.ReverseProxy{
+		Rewrite: func(p *httputil.ProxyRequest) {
+			p.SetXForwarded()
+			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", address, p.In.URL.RawQuery
+			// The guest gets none of the daemon's credentials. Any other key is its own.
+			for _, name := range []string{headerPortToken, headerSandbox, headerPort} {
+				p.Out.Header.Del(name)
+			}
+			if unknown == nil {
+				p.Out.Header.Del(headerKey)
+			}
+			if matches(p.In.Header.Get(headerToken), b.guestToken()) {
+				p.Out.Header.Del(headerToken)
+			}
+		},
+		// A connection that was kept would not survive a suspension.
+		Transport:     &http.Transport{DialContext: b.DialContext, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxGuestHeaderBytes},
+		FlushInterval: -1,
+		ErrorHandler:  func(_ http.ResponseWriter, _ *http.Request, failure error) { err = portClosed(port, failure) },
+		ErrorLog:      log.New(io.Discard, "", 0), // or a guest could fill the log
+	}
+	// A guest may answer before it has read the request. HTTP/2 needs no telling.
+	_ = http.NewResponseController(c.w).EnableFullDuplex()
+	proxy.ServeHTTP(c.w, r)
+	return err
+}
+
+// tunnel turns the request's connection into one to a guest's port.
+func (s *Server) tunnel(c *call) error {
+	port := c.r.PathValue("port")
+	address, err := portAddress(port)
+	if err != nil {
+		return err
+	}
+	if !strings.EqualFold(c.r.Header.Get("Upgrade"), "tcp") {
+		return invalid(`this call needs HTTP/1.1 and "Upgrade: tcp"`)
+	}
+	done, err := s.wake(c, !isFalse(c.box.record().AutoResume))
+	if err != nil {
+		return err
+	}
+	defer done()
+	guest, err := c.box.DialContext(c.ctx, "tcp", address)
+	if err != nil {
+		return portClosed(port, err)
+	}
+	defer guest.Close()
+	conn, buffered, err := http.NewResponseController(c.w).Hijack()
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	c.w.status = http.StatusSwitchingProtocols
+	if _, err := io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"); err != nil {
+		return err
+	}
+	defer context.AfterFunc(s.stopping, func() { _, _ = guest.Close(), conn.Close() })()
+	if _, err := io.CopyN(guest, buffered, int64(buffered.Reader.Buffered())); err != nil {
+		return err
+	}
+	Splice(conn, guest)
+	return nil
+}
+
+// Splice copies both ways until both have ended, and passes on a half close.
+func Splice(a, b io.ReadWriteCloser) {
+	var both sync.WaitGroup
+	for to, from := range map[io.ReadWriteCloser]io.Reader{a: b, b: a} {
+		both.Go(func() {
+			_, err := io.Copy(to, from)
+			if half, ok := to.(interface{ CloseWrite() error }); err != nil || !ok || half.CloseWrite() != nil {
+				_, _ = a.Close(), b.Close()
+			}
+		})
+	}
+	both.Wait()
+}

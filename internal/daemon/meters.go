@@ -1,0 +1,100 @@
+package daemon
+
+import (
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+// meters are the Prometheus metrics. No label takes its value from a request.
+type meters struct {
+	handler                   http.Handler
+	requests, events, network *prometheus.CounterVec
+	seconds                   *prometheus.HistogramVec
+}
+
+func newMeters(s *Server) *meters {
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return prometheus.NewCounterVec(prometheus.CounterOpts{Namespace: "bulkhead", Name: name, Help: help}, labels)
+	}
+	m := &meters{
+		requests: counter("requests_total", "Requests that have been answered.", "route", "status"),
+		events:   counter("sandbox_events_total", "Changes in sandboxes' lives.", "kind"),
+		network:  counter("network_events_total", "Records of the network's audit.", "allowed"),
+		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Namespace: "bulkhead", Name: "request_seconds", Help: "How long requests took, streams included.", Buckets: prometheus.ExponentialBuckets(0.001, 4, 9),
+		}, []string{"route"}),
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(m.requests, m.events, m.network, m.seconds, census{s},
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	m.handler = promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+	return m
+}
+
+func (m *meters) countRequest(route string, status int, took time.Duration) {
+	text := strconv.Itoa(status)
+	if route == "ingress" {
+		text = text[:1] + "xx" // a guest picks it
+	}
+	m.requests.WithLabelValues(route, text).Inc()
+	m.seconds.WithLabelValues(route).Observe(took.Seconds())
+}
+
+func (m *meters) countNetwork(allowed bool) {
+	m.network.WithLabelValues(strconv.FormatBool(allowed)).Inc()
+}
+
+// census counts the sandboxes at each scrape.
+type census struct{ *Server }
+
+func (c census) Describe(descriptions chan<- *prometheus.Desc) {
+	prometheus.DescribeByCollect(c, descriptions)
+}
+
+func (c census) Collect(metrics chan<- prometheus.Metric) {
+	gauge := func(name, help string, value int64, labels prometheus.Labels) {
+		metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc("bulkhead_"+name, help, nil, labels), prometheus.GaugeValue, float64(value))
+	}
+	counts := map[bulkhead.State]int64{}
+	var promised, used int64
+	for _, b := range c.all() {
+		state := b.State()
+		if counts[state]++; state == bulkhead.Running || state == bulkhead.Paused {
+			usage, _ := b.Usage() // there is none without cgroups
+			promised, used = promised+b.load.memory, used+int64(usage.Memory)
+		}
+	}
+	for _, state := range []bulkhead.State{bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended} {
+		gauge("sandboxes", "Sandboxes in each state.", counts[state], prometheus.Labels{"state": string(state)})
+	}
+	gauge("sandboxes_limit", "The most that may be running or paused.", c.config.MaxSandboxes, nil)
+	gauge("guest_memory_bytes", "The memory of the guests that are running or paused.", promised, nil)
+	gauge("guest_memory_limit_bytes", "The most that it may be.", c.config.MaxMemory, nil)
+	gauge("host_memory_bytes", "The host memory that their cgroups are charged for.", used, nil)
+}
+
+// Monitor returns a handler that serves only the metrics and the health checks, to anyone.
+func (s *Server) Monitor() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", s.meters.handler)
+	mux.Handle("GET /healthz", s.mux)
+	mux.Handle("GET /readyz", s.mux)
+	return mux
+}
+
+var errOperatorOnly = refuse(http.StatusForbidden, "only the operator may do that, on the daemon's socket")
+
+func (s *Server) serveMetrics(c *call) error {
+	if !c.isOperator() {
+		return errOperatorOnly
+	}
+	s.meters.handler.ServeHTTP(c.w, c.r)
+	return nil
+}

@@ -1,0 +1,238 @@
+package envd
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+)
+
+// maxNote keeps a process's note well within the limit on a label.
+const maxNote = 16 << 10
+
+// note is what a listing shows and the agent does not keep. It rides in the
+// process's label, so it follows the process through forks and restarts.
+type note struct {
+	Tag string            `json:"tag,omitempty"`
+	Dir string            `json:"cwd,omitempty"`
+	Env map[string]string `json:"envs,omitempty"`
+}
+
+func (n note) encode() string {
+	data, _ := json.Marshal(n) // strings cannot fail
+	if len(data) > maxNote && n.Env != nil {
+		return note{Tag: n.Tag, Dir: n.Dir}.encode()
+	}
+	return string(data)
+}
+
+func readNote(p *bulkhead.Process) (n note) {
+	_ = json.Unmarshal([]byte(p.Label), &n) // an embedder's label is no note
+	return n
+}
+
+// requestUser returns whom a request acts as, or "" for the sandbox's user.
+func requestUser(r *http.Request) string {
+	if r == nil {
+		return ""
+	}
+	// Not BasicAuth, which would cut USER:GROUP short. There is never a password.
+	encoded, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Basic ")
+	user, _ := base64.StdEncoding.DecodeString(encoded)
+	return cmp.Or(r.URL.Query().Get("username"), strings.TrimSuffix(string(user), ":"))
+}
+
+// Environment turns a map of variables into NAME=VALUE pairs.
+func Environment(variables map[string]string) (env []string, err error) {
+	for _, name := range slices.Sorted(maps.Keys(variables)) {
+		if name == "" || strings.Contains(name, "=") {
+			return nil, rpc.Errorf(rpc.InvalidArgument, "%.100q cannot name an environment variable", name)
+		}
+		env = append(env, name+"="+variables[name])
+	}
+	return env, nil
+}
+
+func terminalSize(t *rpc.Terminal) bulkhead.TerminalSize {
+	return bulkhead.TerminalSize{Rows: t.Size.Rows, Columns: t.Size.Columns}
+}
+
+func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send func(rpc.ProcessReply) error) (err error) {
+	// The process outlives the request.
+	cmd := g.box.Command(context.Background(), in.Command.Program, in.Command.Args...)
+	if cmd.Env, err = Environment(in.Command.Env); err != nil {
+		return err
+	}
+	if in.Command.Dir != "" {
+		if cmd.Dir, err = g.files(ctx, r).absolute(in.Command.Dir); err != nil {
+			return err
+		}
+	}
+	cmd.User, cmd.KeepStdin = requestUser(r), in.Stdin == nil || *in.Stdin || in.Terminal != nil
+	cmd.Label = note{in.Tag, in.Command.Dir, in.Command.Env}.encode()
+	if in.Terminal != nil {
+		cmd.Terminal = new(terminalSize(in.Terminal))
+	}
+	f, err := g.attach(cmd, in.Terminal != nil)
+	if errors.Is(err, bulkhead.ErrCommandNotFound) && in.Command.Program == "/bin/bash" && !in.Exact {
+		// The SDKs name bash for every command, and many images have none.
+		cmd.Args[0] = "/bin/sh"
+		if i := slices.Index(cmd.Args[:min(3, len(cmd.Args))], "-l"); i > 0 && cmd.Args[i-1] != "-c" {
+			cmd.Args = slices.Delete(cmd.Args, i, i+1)
+		}
+		f, err = g.attach(cmd, in.Terminal != nil)
+	}
+	if err != nil {
+		return err
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		g.killAt(deadline, f.attachment)
+	}
+	return f.follow(ctx, send)
+}
+
+// killAt enforces a command's timeout, whether or not anyone still follows it.
+func (g *Guest) killAt(deadline time.Time, a *attachment) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if a.ended {
+		return
+	}
+	process := a.cmd.Process
+	g.timers[process.ID] = time.AfterFunc(time.Until(deadline), func() {
+		g.mu.Lock()
+		delete(g.timers, process.ID)
+		g.mu.Unlock()
+		_ = process.Kill(context.Background()) // it may have ended, or its sandbox may
+	})
+}
+
+func (g *Guest) connect(ctx context.Context, _ *http.Request, in *rpc.Target, send func(rpc.ProcessReply) error) error {
+	f, err := g.join(ctx, in.Process)
+	if err != nil {
+		return err
+	}
+	return f.follow(ctx, send)
+}
+
+// find prefers a running process to one that has exited unseen, which it returns
+// only if exited is set.
+func (g *Guest) find(ctx context.Context, want rpc.Selector, exited bool) (found *bulkhead.Process, err error) {
+	if (want.PID == 0) == (want.Tag == "") {
+		return nil, rpc.Errorf(rpc.InvalidArgument, "name a process by its pid or by its tag")
+	}
+	g.mu.Lock()
+	a := g.attached[want.PID]
+	g.mu.Unlock()
+	if a != nil {
+		return a.cmd.Process, nil
+	}
+	all, err := g.box.Processes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, p := range all {
+		if want.Tag == "" && p.PID != want.PID || want.Tag != "" && readNote(p).Tag != want.Tag {
+			continue
+		}
+		if !p.Exited {
+			return p, nil
+		}
+		found = p
+	}
+	if found == nil || !exited {
+		return nil, rpc.Errorf(rpc.NotFound, "there is no such process")
+	}
+	return found, nil
+}
+
+func (g *Guest) withProcess(ctx context.Context, target rpc.Target, use func(*bulkhead.Process) error) (rpc.Empty, error) {
+	p, err := g.find(ctx, target.Process, false)
+	if err == nil {
+		err = use(p)
+	}
+	return rpc.Empty{}, err
+}
+
+func (g *Guest) listProcesses(ctx context.Context, _ *http.Request, _ *rpc.Empty) (out rpc.Processes, err error) {
+	all, err := g.box.Processes(ctx)
+	for _, p := range all {
+		if n := readNote(p); !p.Exited && len(p.Args) > 0 {
+			out.Processes = append(out.Processes, rpc.Process{
+				Selector: rpc.Selector{PID: p.PID, Tag: n.Tag},
+				Command:  rpc.Command{Program: p.Args[0], Args: p.Args[1:], Env: n.Env, Dir: n.Dir},
+			})
+		}
+	}
+	return out, err
+}
+
+func (g *Guest) resize(ctx context.Context, _ *http.Request, in *rpc.Resize) (rpc.Empty, error) {
+	return g.withProcess(ctx, in.Target, func(p *bulkhead.Process) error { return p.Resize(ctx, terminalSize(&in.Terminal)) })
+}
+
+func input(ctx context.Context, p *bulkhead.Process, data rpc.Data) error {
+	return p.Input(ctx, append(data.Stdin, data.Terminal...))
+}
+
+func (g *Guest) sendInput(ctx context.Context, _ *http.Request, in *rpc.Input) (rpc.Empty, error) {
+	return g.withProcess(ctx, in.Target, func(p *bulkhead.Process) error { return input(ctx, p, in.Input) })
+}
+
+func (g *Guest) closeInput(ctx context.Context, _ *http.Request, in *rpc.Target) (rpc.Empty, error) {
+	return g.withProcess(ctx, *in, func(p *bulkhead.Process) error { return p.CloseInput(ctx) })
+}
+
+func (g *Guest) streamInput(ctx context.Context, w http.ResponseWriter, r *http.Request) error {
+	var p *bulkhead.Process
+	for {
+		var event rpc.InputEvent
+		data, err := rpc.Read(r.Body)
+		if err == io.EOF {
+			return rpc.Write(w, rpc.Empty{})
+		} else if err == nil {
+			err = rpc.Decode(data, &event)
+		}
+		switch {
+		case err != nil:
+		case event.Start != nil:
+			p, err = g.find(ctx, event.Start.Process, false)
+		case event.Data != nil && p == nil:
+			err = rpc.Errorf(rpc.InvalidArgument, "input came before its process was named")
+		case event.Data != nil:
+			err = input(ctx, p, event.Data.Input)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (g *Guest) signal(ctx context.Context, _ *http.Request, in *rpc.Signal) (rpc.Empty, error) {
+	signal := unix.SignalNum(strings.TrimPrefix(in.Signal, "SIGNAL_"))
+	if signal == 0 {
+		return rpc.Empty{}, rpc.Errorf(rpc.InvalidArgument, "the signal %.40q is not supported", in.Signal)
+	}
+	return g.withProcess(ctx, in.Target, func(p *bulkhead.Process) error {
+		switch {
+		case signal == syscall.SIGKILL:
+			return p.Kill(ctx)
+		case in.Group:
+			return p.SignalGroup(ctx, signal)
+		}
+		return p.Signal(ctx, signal)
+	})
+}
