@@ -81,9 +81,13 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 
 // thawLater leaves a thaw behind a freeze that the agent has yet to read.
 func (m *Machine) thawLater(ctx context.Context) {
-	if call, err := m.Open(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpThaw}); err == nil {
-		_ = call.Close()
+	call, err := m.Open(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpThaw})
+	if err != nil {
+		return
 	}
+	// The stream must outlast the wait to be accepted. It ends with the VMM at the latest.
+	_ = call.Release() // this context never ends
+	go func() { _, _ = call.Receive(&protocol.Reply{}), call.Close() }()
 }
 
 // hold returns the chain, and a view of the disk's top.
