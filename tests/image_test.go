@@ -147,7 +147,6 @@ func TestImageRunsPostgreSQLAsItsOwnUser(t *testing.T) {
 	sectors, err := strconv.Atoi(strings.Fields(fsGet(t, box.FS(), "sys/block/vdb/stat"))[2])
 	require.NoError(t, err)
 	assert.Less(t, sectors*512, 4*mib, "bytes of the image that the boot read")
-	t.Log("the boot read", sectors*512, "bytes of the image")
 
 	fsPut(t, box.FS(), "tmp/hba.conf", "host all all 127.0.0.1/32 trust\n")
 	server := box.Entrypoint(t.Context(), "--hba_file=/tmp/hba.conf", "--ssl=off", "--shared_buffers=1MB", "--max_connections=8", "--autovacuum=off")

@@ -120,9 +120,9 @@ func TestTerminalIsRestoredOnEveryExit(t *testing.T) {
 		runOnTerminal(t, "--timeout=1s", "--", "cat").endsRestored(124)
 	})
 	t.Run("the guest dies", func(t *testing.T) {
-		u := runOnTerminal(t, "--", "busybox", "reboot", "-nf")
+		u := runOnTerminal(t, "--", "sh", "-c", "echo c >/proc/sysrq-trigger")
 		u.endsRestored(125)
-		u.see(bulkhead.ErrGuestReset.Error())
+		u.see(bulkhead.ErrGuestPanic.Error())
 	})
 	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT} {
 		t.Run(signal.String(), func(t *testing.T) {
