@@ -103,6 +103,7 @@ func newRootCommand() *cobra.Command {
 			return err
 		},
 	})
+	root.AddCommand(daemonCommands()...)
 	return root
 }
 
