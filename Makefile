@@ -33,6 +33,7 @@ run-tools test-tools:
 
 fixtures: test-tools
 	@scripts/fixtures.sh
+	@scripts/sdks.sh
 
 run: run-tools build
 	@scripts/run.sh

@@ -25,7 +25,8 @@ import (
 const (
 	maxHeaderBytes = 64 << 10
 	// drainTime is how long calls that change something have to finish at a stop.
-	drainTime = 30 * time.Second
+	drainTime  = 30 * time.Second
+	pruneEvery = time.Hour
 	// searchRate bounds, per second, the searches that a stranger can cause.
 	searchRate = 100
 )
@@ -97,16 +98,27 @@ func Open(config Config) (_ *Server, err error) {
 	if s.engine, err = bulkhead.Open(config.Engine); err != nil {
 		return nil, err
 	}
-	boxes, err := s.engine.Sandboxes()
-	if err := errors.Join(err, s.countVolumes()); err != nil {
-		s.log.Error("some of what is stored cannot be read", "error", err)
+	if err := s.countVolumes(); err != nil {
+		s.log.Error("some volumes cannot be read", "error", err)
 	}
-	for _, box := range boxes {
-		if _, err := s.adopt(box); err != nil {
-			s.log.Error("a sandbox is left alone", "sandbox", box.ID(), "error", err)
-		}
+	s.adoptAll(bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended)
+	if config.Engine.Remote != "" {
+		go s.pruneRemote()
 	}
 	return s, nil
+}
+
+func (s *Server) pruneRemote() {
+	for {
+		select {
+		case <-s.stopping.Done():
+			return
+		case <-time.After(pruneEvery):
+		}
+		if _, err := s.engine.PruneRemote(s.stopping); err != nil && s.stopping.Err() == nil {
+			s.log.Warn("could not prune the remote store", "error", err)
+		}
+	}
 }
 
 // Close leaves the sandboxes running, for the next daemon.

@@ -307,12 +307,12 @@ func (s *Server) e2bPause(c *call, in *e2bPauseRequest) (none, error) {
 		return none{}, err
 	}
 	return none{}, b.change(c.ctx, func() error {
-		if !b.record().Parked.IsZero() {
-			return refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())
-		}
+		already := !b.record().Parked.IsZero()
 		err := b.park(c.ctx, "asked")
-		if err != nil && s.describeError(err).Status == http.StatusConflict {
-			return refuse(http.StatusInternalServerError, "%v", err) // the SDKs take 409 for success
+		if err == nil && already {
+			return refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())
+		} else if err != nil && s.describeError(err).Status == http.StatusConflict {
+			return refuse(http.StatusServiceUnavailable, "%v", err) // the SDKs take 409 for success
 		}
 		return err
 	})

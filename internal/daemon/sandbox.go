@@ -3,10 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
-	"maps"
-	"math"
 	"net/http"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,6 +28,7 @@ type sandbox struct {
 	created time.Time
 	load    load
 	saved   atomic.Pointer[record]
+	removed atomic.Bool
 	timer   *time.Timer
 	// turn is held through each change of state or of the record.
 	turn chan struct{}
@@ -42,80 +40,6 @@ type sandbox struct {
 }
 
 func (b *sandbox) record() *record { return b.saved.Load() }
-
-// adopt takes charge of a sandbox, unless that has been done.
-func (s *Server) adopt(box *bulkhead.Sandbox) (*sandbox, error) {
-	info := box.Info()
-	saved, err := readRecord(info.Labels)
-	if err != nil {
-		return nil, err
-	}
-	b := &sandbox{
-		Sandbox: box, server: s, guest: envd.New(box), owner: saved.Owner, created: info.Created,
-		load: loadOf(1, info.CPUs, info.Memory, info.Disk), turn: make(chan struct{}, 1), lastUsed: time.Now(),
-	}
-	b.saved.Store(saved)
-	b.timer = time.AfterFunc(math.MaxInt64, b.tend)
-	b.turn <- struct{}{}
-	defer b.yield()
-	s.mu.Lock()
-	other := s.sandboxes[info.ID]
-	if other == nil || other.Sandbox != box {
-		other, s.sandboxes[info.ID] = b, b
-	}
-	s.mu.Unlock()
-	if other != b {
-		return other, nil
-	}
-	go b.reportEnd()
-	if info.State != bulkhead.Suspended && !saved.Parked.IsZero() {
-		return b, b.amend(s.stopping, func(r *record) { r.run(r.Timeout) })
-	}
-	return b, nil
-}
-
-func (s *Server) all() []*sandbox {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Values(s.sandboxes))
-}
-
-func (s *Server) lookup(id string) *sandbox {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.sandboxes[id]
-}
-
-// search also finds a sandbox that another process or host has suspended. It returns
-// nil if there is none.
-func (s *Server) search(id string) (*sandbox, error) {
-	if b := s.lookup(id); b != nil {
-		return b, nil
-	}
-	box, err := s.engine.Sandbox(id)
-	if errors.Is(err, bulkhead.ErrNotFound) || errors.Is(err, bulkhead.ErrInvalid) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	return s.adopt(box)
-}
-
-// find is the one way from a caller and an ID to a sandbox.
-func (s *Server) find(who caller, id string) (*sandbox, error) {
-	b, err := s.search(id)
-	if err == nil && (b == nil || !who.owns(b.owner)) {
-		return nil, missing("sandbox", id)
-	}
-	return b, err
-}
-
-// owned returns the caller's sandboxes, oldest first.
-func (s *Server) owned(who caller) []*sandbox {
-	boxes := slices.DeleteFunc(s.all(), func(b *sandbox) bool { return !who.owns(b.owner) })
-	slices.SortFunc(boxes, func(a, b *sandbox) int { return a.position().compare(b.position()) })
-	return boxes
-}
 
 func (b *sandbox) position() position { return position{b.created.UnixNano(), b.ID()} }
 
@@ -135,13 +59,19 @@ func (b *sandbox) change(ctx context.Context, f func() error) error {
 		return ctx.Err()
 	}
 	defer b.yield()
-	err := f()
-	if b.State() == bulkhead.Suspended && errors.Is(err, bulkhead.ErrNotFound) {
-		// Another host may have taken it. If not, the next search finds it again.
-		_ = b.Close() // a suspended one holds nothing
-		b.forget()
+	return f()
+}
+
+// refresh reads a suspended sandbox again, since another process or host may have
+// changed it or taken it. The caller has the turn.
+func (b *sandbox) refresh() {
+	if b.State() != bulkhead.Suspended {
+		return
 	}
-	return err
+	_, _ = b.server.engine.Sandbox(b.ID()) // which closes the handle if it has gone
+	if saved, err := readRecord(b.Info().Labels); err == nil {
+		b.saved.Store(saved)
+	}
 }
 
 // yield gives up the turn, and sets the timer for whatever comes next.
@@ -151,7 +81,9 @@ func (b *sandbox) yield() {
 	if idle := b.idleAt(); state == bulkhead.Running && !idle.IsZero() && (next.IsZero() || idle.Before(next)) {
 		next = idle
 	}
-	if next.IsZero() || state == bulkhead.Closed {
+	if state == bulkhead.Closed {
+		b.forget()
+	} else if next.IsZero() {
 		b.timer.Stop()
 	} else {
 		b.timer.Reset(time.Until(next))
@@ -190,7 +122,8 @@ func (b *sandbox) tend() {
 		}
 	}
 	err := b.change(ctx, func() error {
-		switch {
+		switch b.refresh(); {
+		case b.State() == bulkhead.Closed:
 		case passed(b.record().due()):
 			return b.expire(ctx)
 		case b.State() == bulkhead.Running && passed(b.idleAt()):
@@ -204,27 +137,8 @@ func (b *sandbox) tend() {
 	}
 }
 
+// expire does what the sandbox's owner asked for at its deadline.
 func (b *sandbox) expire(ctx context.Context) error {
-	if b.State() == bulkhead.Suspended && b.server.config.Engine.Remote != "" {
-		// Another host may have given it more time since this one read its record.
-		_ = b.Close() // a suspended one holds nothing
-		b.forget()
-		fresh, err := b.server.search(b.ID())
-		if fresh == nil {
-			return err
-		}
-		return fresh.change(ctx, func() error {
-			if !passed(fresh.record().due()) {
-				return nil
-			}
-			return fresh.end(ctx)
-		})
-	}
-	return b.end(ctx)
-}
-
-// end does what the sandbox's owner asked for at its deadline.
-func (b *sandbox) end(ctx context.Context) error {
 	if r := b.record(); r.SuspendOnTimeout && r.Parked.IsZero() && b.Err() == nil {
 		return b.park(ctx, "timeout")
 	}
@@ -244,11 +158,10 @@ func (b *sandbox) amend(ctx context.Context, change func(*record)) error {
 
 // suspend needs the turn.
 func (b *sandbox) suspend(ctx context.Context, why string) error {
-	if b.State() == bulkhead.Suspended {
-		return nil
-	}
-	err := b.Suspend(ctx)
-	if b.State() == bulkhead.Suspended {
+	// For one that is suspended already, this finishes any move to the remote store.
+	before := b.State()
+	err := b.Suspend(context.WithoutCancel(ctx))
+	if before != bulkhead.Suspended && b.State() == bulkhead.Suspended {
 		b.guest.Reset()
 		b.announce("suspended", why)
 	}
@@ -259,7 +172,7 @@ func (b *sandbox) suspend(ctx context.Context, why string) error {
 func (b *sandbox) park(ctx context.Context, why string) error {
 	before := b.record()
 	if !before.Parked.IsZero() && b.State() == bulkhead.Suspended {
-		return nil
+		return b.suspend(ctx, why)
 	}
 	if err := b.amend(ctx, func(r *record) { r.Parked = time.Now().UTC() }); err != nil {
 		return err
@@ -330,20 +243,19 @@ func (b *sandbox) use(ctx context.Context, unpark bool) (end func(), err error) 
 // remove does not wait for the turn, since it cuts short whatever has it.
 func (b *sandbox) remove(why string) error {
 	err := b.Remove()
-	if b.forget() {
+	if b.forget(); !b.removed.Swap(true) {
 		b.announce("removed", why)
 	}
 	return err
 }
 
-func (b *sandbox) forget() (listed bool) {
+func (b *sandbox) forget() {
 	b.timer.Stop()
 	b.guest.Reset()
 	s := b.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if listed = s.sandboxes[b.ID()] == b; listed {
+	if s.sandboxes[b.ID()] == b {
 		delete(s.sandboxes, b.ID())
 	}
-	return listed
 }
