@@ -68,9 +68,11 @@ func maskCPUID(entries []kvm.CPUIDEntry) []kvm.CPUIDEntry {
 				e.ECX, e.EDX = 0, 0 // supervisor state
 			}
 		case leafKVMFeatures:
-			// The clock, no I/O delay, steal time, EOI, unhalt, TLB flush, IPI,
-			// yield. A fault that is pending asynchronously could not be saved.
-			e.EAX &= 1<<0 | 1<<1 | 1<<3 | 1<<5 | 1<<6 | 1<<7 | 1<<9 | 1<<11 | 1<<13 | 1<<24
+			// The clock, no I/O delay, steal time, unhalt, TLB flush, IPI, yield.
+			// A fault that is pending asynchronously could not be saved. An EOI
+			// with no exit gains nothing on a virtualised APIC, and an emulated
+			// SVM may repeat an injected interrupt at any time until the next exit.
+			e.EAX &= 1<<0 | 1<<1 | 1<<3 | 1<<5 | 1<<7 | 1<<9 | 1<<11 | 1<<13 | 1<<24
 		case leafAMDFeatures:
 			const svm, perfCounters = 1 << 2, 1 << 23
 			e.ECX &^= svm | perfCounters
@@ -175,7 +177,9 @@ func checkCPUID(saved, offered []kvm.CPUIDEntry) error {
 		want, have := registers(findLeaf(saved, w.function, w.index)), registers(findLeaf(offered, w.function, w.index))
 		for r, mask := range w.masks {
 			if missing := want[r] &^ have[r] & mask; missing != 0 {
-				return fmt.Errorf("%w: CPUID leaf %#x.%d, E%cX bit %d", ErrCPU, w.function, w.index, 'A'+r, bits.TrailingZeros32(missing))
+				bit := bits.TrailingZeros32(missing)
+				return fmt.Errorf("%w: %s (CPUID leaf %#x.%d, E%cX bit %d); use a host that has it",
+					ErrCPU, featureName(w.function, w.index, r, bit), w.function, w.index, 'A'+r, bit)
 			}
 		}
 	}

@@ -29,7 +29,7 @@ const (
 // The causes for which a machine ends by itself.
 var (
 	ErrPanic       = errors.New("the guest's kernel panicked")
-	ErrReset       = errors.New("the guest rebooted")
+	ErrReset       = errors.New("the guest rebooted or shut down")
 	ErrTripleFault = errors.New("the guest hit a triple fault")
 	ErrExit        = errors.New("KVM cannot go on running the guest")
 )

@@ -17,8 +17,15 @@ import (
 )
 
 // KernelArguments follow those that describe the machine.
-const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init " +
-	"virtio_blk.queue_depth=16 page_reporting.page_reporting_order=6 random.trust_bootloader=on GOMAXPROCS=1"
+const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init random.trust_bootloader=on " +
+	// Free memory goes back to the host in runs of 256 KiB.
+	"page_reporting.page_reporting_order=6 sysctl.vm.percpu_pagelist_high_fraction=128 " +
+	// Each of these spares a boot milliseconds: of clearing memory, of waiting
+	// for grace periods, and of making files in sysfs that nothing reads.
+	"virtio_blk.queue_depth=16 percpu_alloc=page rodata=off rcupdate.rcu_expedited=1 " +
+	"initcall_blacklist=slab_late_init,slab_sysfs_init,param_sysfs_builtin_init " +
+	// This one is the agent's.
+	"GOMAXPROCS=1"
 
 // Options says how to start a machine. The caller keeps all the files.
 type Options struct {

@@ -68,7 +68,8 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 		devices = append(devices, vmm.Device{Device: device, Slow: true})
 	}
 	s.vsock = vsock.New()
-	devices = append(devices, vmm.Device{Device: s.vsock}, vmm.Device{Device: rng.New()},
+	socket := &lifeline{Device: s.vsock, cut: func() { s.end(vmm.ErrReset) }}
+	devices = append(devices, vmm.Device{Device: socket}, vmm.Device{Device: rng.New()},
 		vmm.Device{Device: balloon.New(func(free []byte) { s.machine.Release(free) }), Slow: true})
 	for _, tap := range s.files[control.Tap] {
 		device, err := net.New(net.Config{Tap: s.wrap(tap), MAC: [6]byte(c.MAC), BytesPerSecond: c.NetworkBytes, PacketsPerSecond: c.NetworkPackets})

@@ -136,8 +136,9 @@ func (s *server) setPaused(paused bool) {
 	}
 }
 
-func (s *server) reportEnd() {
-	cause := s.machine.Wait()
+func (s *server) reportEnd() { s.end(s.machine.Wait()) }
+
+func (s *server) end(cause error) {
 	// If this fails, no engine is listening.
 	_ = s.conn.Load().Send(&control.Message{Op: control.OpEnded, Version: control.Version, Error: control.NewError(cause), Blob: s.machine.Console()})
 	os.Exit(0)
