@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -53,6 +54,7 @@ func startS3(t *testing.T) Config {
 	require.NoError(t, err)
 	server := exec.Command(weed, args...)
 	server.Dir, server.Env, server.Stdout, server.Stderr = dir, []string{"HOME=" + dir}, log, log
+	server.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // in case the test times out
 	require.NoError(t, server.Start(), "scripts/s3.sh installs it")
 	ended := make(chan struct{})
 	go func() { _ = server.Wait(); close(ended) }()
