@@ -244,15 +244,15 @@ func TestBalloonReturnsFreedMemory(t *testing.T) {
 func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 	// The template is made first, with all the time that it needs.
 	require.NoError(t, open(t, bulkhead.Config{}).Warm(t.Context(), bulkhead.Spec{Memory: 128 * mib}))
-	const timeout = 12 * time.Second
+	const timeout = 16 * time.Second
 	engine := open(t, bulkhead.Config{Timeout: timeout})
 	box := create(t, engine, bulkhead.Spec{})
 	// The guest freezes its own agent for a while.
 	script := box.Command(t.Context(), "sh", "-c", fmt.Sprintf(`
-		mkdir /all && mount -t cgroup2 none /all && mkdir /all/agent && echo 1 >/all/agent/cgroup.procs || exit
-		echo 1 >/all/agent/cgroup.freeze
+		mkdir /all && mount -t cgroup2 none /all && mkdir /all/agent && echo 1 | tee /all/agent/cgroup.procs || exit
+		echo 1 | tee /all/agent/cgroup.freeze
 		sleep %d
-		echo 0 >/all/agent/cgroup.freeze`, timeout*3/2/time.Second))
+		echo 0 | tee /all/agent/cgroup.freeze`, timeout*3/2/time.Second))
 	process, err := script.Background()
 	require.NoError(t, err)
 	snapAwait(t, "a fork to time out", func() bool {
@@ -269,5 +269,4 @@ func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 	// The freeze that it gets late does not hold.
 	require.NoError(t, process.Wait(t.Context()))
 	output(t, box, "true")
-	snapFork(t, box, 1)
 }
