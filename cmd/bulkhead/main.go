@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"runtime"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -90,6 +91,7 @@ func newRootCommand() *cobra.Command {
 	flags.String("cgroup-parent", "", "the `cgroup` to put sandboxes below")
 	flags.Bool("no-cgroups", false, "run with no limits on CPU time and the VMM's memory")
 	flags.String("jail-ids", "", "the user and group ids for jails, as `FIRST:COUNT`")
+	flags.String("guest-timeout", "", "the `duration` that a guest has to boot, or to answer a request (default $BULKHEAD_GUEST_TIMEOUT, or 1m)")
 	flags.Var(sizeFlag{new(int64)}, "image-size", "the most that an image may unpack to (default 128G)")
 	flags.Int64("image-entries", 0, "the same as a `number` of files (default 2000000)")
 	flags.Int64("image-ratio", 0, "the same as a `multiple` of its packed size (default 100)")
@@ -131,6 +133,12 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 	if ids, _ := cmd.Flags().GetString("jail-ids"); cmd.Flags().Changed("jail-ids") {
 		if _, err := fmt.Sscanf(ids+"\n", "%d:%d\n", &config.FirstID, &config.IDs); err != nil || config.FirstID == 0 || config.IDs == 0 {
 			return config, fmt.Errorf("--jail-ids %q: use FIRST:COUNT, such as 2000000:65536", ids)
+		}
+	}
+	timeout, _ := cmd.Flags().GetString("guest-timeout")
+	if timeout = cmp.Or(timeout, os.Getenv("BULKHEAD_GUEST_TIMEOUT")); timeout != "" {
+		if config.Timeout, err = time.ParseDuration(timeout); err != nil || config.Timeout <= 0 {
+			return config, fmt.Errorf("--guest-timeout or BULKHEAD_GUEST_TIMEOUT %q: use a duration such as 5m", timeout)
 		}
 	}
 	limits := &config.ImageLimits

@@ -35,6 +35,7 @@ func TestBadRunFlagsAreRefusedByName(t *testing.T) {
 		"--volume=a:/b:rx true":         "NAME:PATH",
 		"--jail-ids=0:5 true":           "FIRST:COUNT",
 		"--jail-ids=5:5x true":          "FIRST:COUNT",
+		"--guest-timeout=0 true":        "such as 5m",
 		"--image-ratio=0 true":          "at least 1",
 		"--state= true":                 "needs a folder",
 		"--no-such-flag true":           `see "bulkhead run --help"`,
