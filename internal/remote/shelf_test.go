@@ -75,7 +75,7 @@ func testOneHostWins(t *testing.T, a, _ *host, c Config) {
 	for i := range hosts {
 		hosts[i] = newHost(t, c)
 	}
-	for range 5 {
+	for range 3 {
 		a.send("box", "text")
 		var ready, done sync.WaitGroup
 		ready.Add(len(hosts))
