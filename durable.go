@@ -100,6 +100,29 @@ func (s *Sandbox) forget() error {
 	return nil
 }
 
+// checkSettled refuses a stored sandbox that a durable engine was suspending or
+// resuming when it died. Were the stored copy taken, the next would revive its VMM.
+func (s *Sandbox) checkSettled() error {
+	if s.engine.liveDir != "" {
+		return nil
+	}
+	name, err := folderIdentity(s.engine.store.Path())
+	if err != nil {
+		return err
+	}
+	var record liveRecord
+	err = store.ReadRecord(filepath.Join(liveRoot, name, s.id+recordSuffix), &record)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
+		return nil
+	}
+	if err == nil && record.Machine != nil {
+		if _, stored := s.engine.store.Stat(store.Suspended, s.id); stored == nil {
+			return fmt.Errorf("sandbox %s is %w by a durable engine; if that has died, open it again", s.id, ErrInUse)
+		}
+	}
+	return err
+}
+
 // leave closes the handle, and leaves the sandbox to the next durable engine.
 func (s *Sandbox) leave() error {
 	s.end()

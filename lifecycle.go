@@ -395,6 +395,9 @@ func (s *Sandbox) Remove() error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 	if s.leftStored {
+		if failure := s.checkSettled(); failure != nil {
+			return errors.Join(err, failure)
+		}
 		if failure := s.engine.shelf.Remove(ctx, s.id); failure != nil {
 			return errors.Join(err, storeError("sandbox", failure))
 		}

@@ -196,6 +196,9 @@ func (s *Sandbox) send(ctx context.Context) error {
 	if s.engine.config.Remote == "" || len(s.shape.Volumes) > 0 {
 		return nil
 	}
+	if err := s.checkSettled(); err != nil {
+		return err
+	}
 	if err := s.engine.shelf.Send(ctx, s.id); errors.Is(err, ErrNotFound) {
 		return s.storedError(err)
 	} else if err != nil {
@@ -237,6 +240,9 @@ func (s *Sandbox) replaceStored(ctx context.Context, start func(claim func() err
 // startInPlace returns a run once the local copy, which the caller has locked, is
 // gone. Until then it is the copy that a crash leaves in force.
 func (s *Sandbox) startInPlace(start func(claim func() error) (*run, error), claim func() error) (*run, error) {
+	if err := s.checkSettled(); err != nil {
+		return nil, err
+	}
 	local := s.engine.store
 	m, err := local.Stat(store.Suspended, s.id)
 	if err != nil {

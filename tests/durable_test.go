@@ -198,6 +198,13 @@ func (h *durableHost) kill(t *testing.T, k durableKill) {
 	child.Env = append(os.Environ(), durableVariable+"="+string(text))
 	out, err := child.CombinedOutput()
 	require.EqualError(t, err, "signal: killed", "%s", out)
+	// Until then, no other engine may take a stored copy whose VMM lives on.
+	if _, err := os.Stat(filepath.Join(sharedState(), "suspended", k.ID)); err == nil && h.config.Remote == "" {
+		box, err := open(t, bulkhead.Config{}).Sandbox(k.ID)
+		require.NoError(t, err)
+		require.ErrorIs(t, box.Resume(t.Context()), bulkhead.ErrInUse)
+		require.ErrorIs(t, box.Remove(), bulkhead.ErrInUse)
+	}
 	h.reopen()
 }
 
