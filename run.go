@@ -37,7 +37,7 @@ func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFi
 
 	own := *from
 	own.Shape.Volumes = slices.Clone(from.Shape.Volumes)
-	options := &machine.Options{From: &own, Hostname: s.id, Limits: s.current().Limits.internal(), Paused: paused}
+	options := &machine.Options{From: &own, Hostname: s.id, Limits: s.current().Limits.internal(), Paused: paused, Prefault: hintsOf(from).Prefault}
 	if files != nil {
 		options.Kernel = files.kernel
 		if options.Setup.RootType, err = files.rootType(); err != nil {

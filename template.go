@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
@@ -77,32 +76,6 @@ func (e *Engine) loadTemplate(ctx context.Context, key string, shape store.Shape
 		e.config.Logger.Warn("could not store a template, so the next process will make it again", "error", err)
 	}
 	return template, nil
-}
-
-func (e *Engine) bootTemplate(ctx context.Context, shape store.Shape, files *bootFiles) (_ *store.Snapshot, err error) {
-	run, err := e.newSandbox(store.NewID(), shape, settings{}).start(ctx, files.unbooted(shape), files, false)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = run.close() }() // the snapshot is whole by then
-	// Running the agent's own program, which exits at once, spares every copy the
-	// work that only a first command does.
-	for range 2 {
-		call, err := run.Open(ctx, &protocol.Request{Op: protocol.OpStart, Command: &protocol.Command{
-			Args: []protocol.Text{"/proc/1/exe"}, Env: []protocol.Text{"GOMAXPROCS=1"}, Stdin: true,
-		}})
-		if err != nil {
-			return nil, err
-		}
-		if _, err = call.Reply(); err == nil {
-			_, err = receiveOutput(call, func(protocol.Kind, []byte) error { return nil })
-		}
-		if _ = call.Close(); err != nil {
-			return nil, fmt.Errorf("warm the template: %w", err)
-		}
-	}
-	template, _, err := run.Snapshot(ctx, true)
-	return template, err
 }
 
 func (e *Engine) discardTemplate(key string) {

@@ -7,5 +7,5 @@ if kvm_is_usable; then
 	as_root "${sandbox[@]}"
 else
 	say "This machine cannot run sandboxes itself (see \"out/bin/bulkhead doctor\"), so this runs on the slower emulated host"
-	exec "$out/bin/bulkhead-emulate" -- "${sandbox[@]}"
+	BULKHEAD_GUEST_TIMEOUT=${BULKHEAD_GUEST_TIMEOUT:-5m} exec "$out/bin/bulkhead-emulate" -- "${sandbox[@]}"
 fi

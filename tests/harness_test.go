@@ -86,7 +86,7 @@ func sh(t *testing.T, box *bulkhead.Sandbox, script string) string {
 // command prepares the bulkhead command, on the shared state unless args name another.
 func command(t *testing.T, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), "bulkhead", args...)
-	cmd.Env = append(os.Environ(), "BULKHEAD_STATE="+sharedState())
+	cmd.Env = append(os.Environ(), "BULKHEAD_STATE="+sharedState(), "BULKHEAD_GUEST_TIMEOUT="+patience.String())
 	return cmd
 }
 

@@ -54,6 +54,14 @@ func (m *Machine) Release(free []byte) {
 	}
 }
 
+// Prefault makes private, ahead of need, the pages of memory from offset start up
+// to end. They count as changed. It ignores a range that makes no sense.
+func (m *Machine) Prefault(start, end int64) {
+	if start >= 0 && start < end && end <= m.memory.size() {
+		_ = unix.Madvise(m.memory.data[start:end], unix.MADV_POPULATE_WRITE) // at worst the guest faults them in
+	}
+}
+
 // MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
 // oldest first, wherever they cover it. The pages are shared until written. The
 // descriptors may be closed afterwards, but the files must never change.

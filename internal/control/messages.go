@@ -92,6 +92,9 @@ type Machine struct {
 	Disks     []Disk
 	Arguments string `json:",omitempty"`
 	MAC       []byte `json:",omitempty"`
+	// Prefault lists pages that a restored guest is about to write, as pairs of
+	// 32-bit little-endian numbers: a first page, and the one after the last.
+	Prefault []byte `json:",omitempty"`
 
 	DiskBytes, DiskOps           int64 `json:",omitempty"` // per second
 	NetworkBytes, NetworkPackets int64 `json:",omitempty"`

@@ -44,6 +44,8 @@ type Options struct {
 	MAC     []byte
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
+	// Prefault is as in control.Machine.
+	Prefault []byte
 }
 
 // Volume is an open volume.
@@ -115,7 +117,7 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 	shape, from := &m.chain.Shape, m.chain
 	r := &control.Message{Op: control.OpLoad, Blob: o.From.State, Paused: o.Paused}
 	r.Machine = &control.Machine{
-		CPUs: shape.CPUs, Memory: shape.Memory, Disk: shape.Disk, MAC: o.MAC,
+		CPUs: shape.CPUs, Memory: shape.Memory, Disk: shape.Disk, MAC: o.MAC, Prefault: o.Prefault,
 		Disks:     []control.Disk{{Size: from.AgentDisk.Size &^ 511}, {Size: from.RootDisk.Size &^ 511}},
 		DiskBytes: o.Limits.DiskBytes, DiskOps: o.Limits.DiskOps,
 		NetworkBytes: o.Limits.NetworkBytes, NetworkPackets: o.Limits.NetworkPackets,

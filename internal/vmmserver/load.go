@@ -1,6 +1,7 @@
 package vmmserver
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 	"runtime"
@@ -32,7 +33,11 @@ func (s *server) load(r *control.Message) error {
 		return err
 	}
 	if len(r.Blob) > 0 {
-		return s.restore(r.Blob)
+		err := s.restore(r.Blob)
+		for pages := s.config.Prefault; err == nil && len(pages) >= 8; pages = pages[8:] {
+			s.machine.Prefault(int64(binary.LittleEndian.Uint32(pages))*layer.BlockSize, int64(binary.LittleEndian.Uint32(pages[4:]))*layer.BlockSize)
+		}
+		return err
 	}
 	for _, stream := range r.Files.Take(control.Stream) {
 		if err := s.vsock.Offer(protocol.SetupPort, stream); err != nil {

@@ -42,6 +42,9 @@ type server struct {
 
 // Run serves the engine until it goes away. If the machine ends, so does the process.
 func Run() error {
+	// A huge page in the heap would cost milliseconds to clear, and most of the
+	// VMM's memory. The build's settings keep one from coming before this.
+	_ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGPIPE)
 	if err := jailer.Enter(vmmfilter.Rules()); err != nil {
 		return err

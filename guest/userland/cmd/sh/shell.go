@@ -168,6 +168,10 @@ func (s *shell) beforeCall(ctx context.Context, args []string) ([]string, error)
 // brokenPipe stands in for SIGPIPE, without which a loop that feeds head(1) never ends.
 func brokenPipe(w io.Writer) (broken bool) {
 	if f, ok := w.(*os.File); ok {
+		// Files in sysfs and cgroupfs poll as errors too.
+		if info, err := f.Stat(); err != nil || info.Mode()&(os.ModeNamedPipe|os.ModeSocket) == 0 {
+			return false
+		}
 		if conn, err := f.SyscallConn(); err == nil {
 			_ = conn.Control(func(fd uintptr) {
 				poll := []unix.PollFd{{Fd: int32(fd)}}
