@@ -78,6 +78,7 @@ for package in "${packages[@]}"; do
 	case $package in
 	./tests)
 		memory=8G
+		if [[ ${names[*]} == *Example* ]]; then CGO_ENABLED=0 go build -o "$out/fixtures/examples/" ./examples/... || status=1; fi
 		for name in "${names[@]}"; do add_job $kvm "$package" "$binary" "^$name\$$subtests"; done
 		;;
 	*)
