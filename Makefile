@@ -28,8 +28,12 @@ binaries userland fuzz lint:
 kernel: binaries
 	@scripts/kernel.sh
 
-run-tools test-tools:
-	@scripts/install-packages.sh $(@:-tools=)
+run-tools:
+	@scripts/install-packages.sh run
+
+test-tools:
+	@scripts/install-packages.sh test
+	@scripts/s3.sh
 
 fixtures: test-tools
 	@scripts/fixtures.sh
@@ -40,6 +44,8 @@ run: run-tools build
 
 test: test-tools build fixtures
 	@scripts/test.sh unit emulate host
+
+emulate-test: build
 
 unit-test emulate-test: test-tools
 	@scripts/test.sh $(@:-test=)

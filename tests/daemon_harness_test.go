@@ -24,7 +24,7 @@ import (
 
 // served is a "bulkhead serve" on a state folder of its own.
 type served struct {
-	t     *testing.T
+	t     testing.TB
 	state string
 	args  []string
 	// operator talks to its socket.
@@ -35,7 +35,7 @@ type served struct {
 }
 
 // serve starts a daemon whose default template is the small root, unless args say otherwise.
-func serve(t *testing.T, args ...string) *served {
+func serve(t testing.TB, args ...string) *served {
 	t.Helper()
 	// A socket's path is too short for t.TempDir.
 	state, err := os.MkdirTemp("", "served")
@@ -63,9 +63,11 @@ func (d *served) connect(config client.Config) *client.Client {
 
 // as returns a client over TCP, whose every exchange is checked against the OpenAPI document.
 func (d *served) as(key string) *client.Client {
-	return d.connect(client.Config{Address: d.url, Key: key, Wrap: func(next http.RoundTripper) http.RoundTripper {
-		return apicheck.Transport(d.t, "../docs/openapi.json", next)
-	}})
+	return d.connect(client.Config{Address: d.url, Key: key, Wrap: d.checked})
+}
+
+func (d *served) checked(next http.RoundTripper) http.RoundTripper {
+	return apicheck.Transport(d.t, "../docs/openapi.json", next)
 }
 
 func (d *served) start() {
@@ -118,17 +120,20 @@ func (d *served) removeAll() {
 }
 
 func (d *served) command(args ...string) *exec.Cmd {
-	cmd := command(d.t, args...)
-	cmd.Env = append(cmd.Env, "BULKHEAD_STATE="+d.state)
+	cmd := exec.CommandContext(d.t.Context(), "bulkhead", args...)
+	cmd.Env = append(os.Environ(), "BULKHEAD_STATE="+d.state)
 	return cmd
 }
 
 // cli runs a command that must succeed, and returns its output less the last newline.
 func (d *served) cli(args ...string) string {
 	d.t.Helper()
-	got := finish(d.t, d.command(args...))
-	require.Zero(d.t, got.status, "%q: %s", args, got.stderr)
-	return strings.TrimSuffix(got.stdout, "\n")
+	var stderr bytes.Buffer
+	cmd := d.command(args...)
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	require.NoError(d.t, err, "%q: %s", args, &stderr)
+	return strings.TrimSuffix(string(out), "\n")
 }
 
 // request sends a request over TCP. header holds names and values in turn.

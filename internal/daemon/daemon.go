@@ -76,7 +76,13 @@ type Server struct {
 }
 
 // Open opens the engine, and adopts the sandboxes that an earlier daemon left.
-func Open(config Config) (_ *Server, err error) {
+func Open(config Config) (*Server, error) {
+	config.Engine.Durable = true
+	return open(config)
+}
+
+// open needs no root, unless the engine is durable.
+func open(config Config) (_ *Server, err error) {
 	s := &Server{
 		config: config, log: cmp.Or(config.Engine.Logger, slog.Default()),
 		keys:      keys.In(cmp.Or(config.Engine.StateDir, bulkhead.DefaultStateDir)),
@@ -90,7 +96,7 @@ func Open(config Config) (_ *Server, err error) {
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.meters, s.mux = newMeters(s), s.newMux()
 	audit := config.Engine.Events
-	config.Engine.Durable, config.Engine.Events = true, func(e bulkhead.Event) {
+	config.Engine.Events = func(e bulkhead.Event) {
 		if s.publishNetwork(e); audit != nil {
 			audit(e)
 		}

@@ -1,9 +1,11 @@
 package daemon
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/url"
 	"reflect"
@@ -200,8 +202,19 @@ type response struct {
 }
 
 func (w *response) WriteHeader(status int) {
-	w.status = status
+	if status >= http.StatusOK {
+		w.status = status
+	}
 	w.ResponseWriter.WriteHeader(status)
+}
+
+// Hijack is for [http.ResponseController].
+func (w *response) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	if err == nil {
+		w.status = http.StatusSwitchingProtocols
+	}
+	return conn, buffered, err
 }
 
 func (w *response) Write(data []byte) (int, error) {

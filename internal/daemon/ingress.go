@@ -109,7 +109,6 @@ func (s *Server) tunnel(c *call) error {
 		return err
 	}
 	defer conn.Close()
-	c.w.status = http.StatusSwitchingProtocols
 	if _, err := io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"); err != nil {
 		return err
 	}

@@ -242,8 +242,10 @@ func (b *sandbox) use(ctx context.Context, unpark bool) (end func(), err error) 
 
 // remove does not wait for the turn, since it cuts short whatever has it.
 func (b *sandbox) remove(why string) error {
+	stored := b.State() == bulkhead.Suspended
 	err := b.Remove()
-	if b.forget(); !b.removed.Swap(true) {
+	// One that could not be removed from its store is found there again.
+	if b.forget(); (err == nil || !stored) && !b.removed.Swap(true) {
 		b.announce("removed", why)
 	}
 	return err

@@ -1,0 +1,41 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead"
+)
+
+func TestParseTemplate(t *testing.T) {
+	for text, want := range map[string]bulkhead.Spec{
+		"a=image:python:3.13,cpus=2,memory=1G": {Image: "python:3.13", CPUs: 2, Memory: 1 << 30},
+		"a=snapshot:b":                         {Snapshot: "b"},
+		"a=,disk=1G":                           {Disk: 1 << 30},
+	} {
+		name, spec, err := parseTemplate(text)
+		require.NoError(t, err)
+		require.Equal(t, "a", name)
+		require.Equal(t, want, spec)
+	}
+	for _, text := range []string{"", "a", "=image:b", "a=image:", "a=python:3.13", "a=image:b,colour=red", "a=image:b,cpus=x"} {
+		_, _, err := parseTemplate(text)
+		require.Error(t, err, text)
+	}
+}
+
+func FuzzDaemonArguments(f *testing.F) {
+	for _, text := range []string{"80", "0:80", "[::1]:8080:80", "a=image:b,memory=1G"} {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if address, port, err := parseForward(text); err == nil {
+			require.NotZero(t, port)
+			require.Contains(t, address, ":")
+		}
+		if name, _, err := parseTemplate(text); err == nil {
+			require.NotEmpty(t, name)
+		}
+	})
+}

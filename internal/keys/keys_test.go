@@ -1,0 +1,46 @@
+package keys
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestAKeyWorksUntilItIsRemoved(t *testing.T) {
+	dir := In(t.TempDir())
+	secret, err := dir.Create("team-1", DefaultQuota)
+	require.NoError(t, err)
+	key, err := dir.Check(secret)
+	require.NoError(t, err)
+	all, err := dir.List()
+	require.NoError(t, err)
+	require.Equal(t, []Key{key}, all)
+	stored, err := os.ReadFile(dir.path("team-1"))
+	require.NoError(t, err)
+	require.NotContains(t, string(stored), secret[len(prefix):][:16])
+
+	for _, name := range []string{"team-1", "", "../x", "a.b", "A", strings.Repeat("a", maxName+1)} {
+		_, err = dir.Create(name, DefaultQuota)
+		require.Error(t, err, name)
+	}
+	require.NoError(t, dir.Remove("team-1"))
+	_, err = dir.Create("team-1", DefaultQuota)
+	require.NoError(t, err)
+	_, err = dir.Check(secret)
+	require.ErrorIs(t, err, ErrUnknown)
+}
+
+func FuzzCheck(f *testing.F) {
+	dir := In(f.TempDir())
+	_, err := dir.Create("a", DefaultQuota)
+	require.NoError(f, err)
+	for _, name := range []string{"", "61", "2e2e2f61", "zz"} {
+		f.Add(prefix + strings.Repeat("00", secretBytes) + name)
+	}
+	f.Fuzz(func(t *testing.T, secret string) {
+		_, err := dir.Check(secret)
+		require.ErrorIs(t, err, ErrUnknown)
+	})
+}
