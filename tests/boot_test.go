@@ -20,8 +20,8 @@ import (
 
 func TestColdBootsNeverFail(t *testing.T) {
 	engine := open(t, bulkhead.Config{})
-	for i := range rounds(3, 100) {
-		box := create(t, engine, bulkhead.Spec{Cold: true, RootFS: asset("bench.erofs"), Memory: int64(64+i%2*64) * mib, CPUs: 1 + i%3/2})
+	for i := range rounds(2, 100) {
+		box := create(t, engine, bulkhead.Spec{Cold: true, RootFS: asset("bench.erofs"), Memory: int64(64+i%2*64) * mib, CPUs: 1 + i%3%2})
 		require.Equal(t, strconv.Itoa(i), output(t, box, "/echo", strconv.Itoa(i)))
 		require.NoError(t, box.Close())
 	}

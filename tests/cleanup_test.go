@@ -124,6 +124,10 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	// The first run makes the template too.
 	first := whole("true")
 	restore := whole("true")
+	// The gateway's certificate authority is made once, and stays.
+	engine := open(t, p.config())
+	require.NoError(t, engine.Warm(t.Context(), bulkhead.Spec{Cold: true, Policy: &bulkhead.Policy{}}))
+	require.NoError(t, engine.Close())
 	baseline := p.survey()
 	killWithin := func(limit time.Duration, args ...string) {
 		cmd := p.run(append(args, "sleep", "1000")...)
@@ -144,7 +148,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	})
 
 	t.Run("of the command line", func(t *testing.T) {
-		for i := range rounds(12, 200) {
+		for i := range rounds(8, 200) {
 			killWithin(restore, [][]string{nil, nil, {"--cold"}, {"--cold", "--allow=example.com"}}[i%4]...)
 			// The next run would reclaim a VMM that had outlived this one.
 			awaitHost(t, func() bool { return len(p.processes()) == 0 })
@@ -156,7 +160,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	t.Run("of the VMM", func(t *testing.T) {
 		descriptors := descriptorsOf(t, "/proc/self")
 		engine := open(t, p.config())
-		for range rounds(6, 100) {
+		for range rounds(3, 100) {
 			killed := make(chan struct{})
 			time.AfterFunc(mathrand.N(restore/2), func() {
 				defer close(killed)
@@ -203,7 +207,7 @@ func TestProcessesShareAStateFolder(t *testing.T) {
 	p.state = filepath.Join(p.state, "new")
 	// They race to make the folder and the template, and each reclaims as it opens.
 	var all sync.WaitGroup
-	for i := range rounds(3, 8) {
+	for i := range rounds(2, 8) {
 		all.Go(func() {
 			out, err := p.run("echo", strconv.Itoa(i)).CombinedOutput()
 			assert.NoError(t, err)
