@@ -139,7 +139,7 @@ func TestGreedyGuestsStayInTheirLimits(t *testing.T) {
 	small.Memory, small.Disk = 64*mib, 32*mib
 
 	t.Run("memory hog", func(t *testing.T) {
-		_, _, err := abuse(t, small, "exec dd if=/dev/zero of=/dev/null bs=1G count=1", nil)
+		_, _, err := abuse(t, small, "exec tail /dev/zero", nil)
 		require.Equal(t, &bulkhead.ExitError{Code: 137, Signal: syscall.SIGKILL, OutOfMemory: true}, exitOf(t, err))
 	})
 
