@@ -144,12 +144,15 @@ func TestGreedyGuestsStayInTheirLimits(t *testing.T) {
 	})
 
 	t.Run("fork bomb", func(t *testing.T) {
-		// It is stopped only once the guest has no room for more of it.
+		// Under soak it is stopped only once the guest has no room for more of it.
 		box, _, err := abuse(t, small, "exec 2>/dev/null; b() { while :; do b & done; }; b & exec sleep 1000", func(box *bulkhead.Sandbox) bool {
 			assert.Less(t, usageOf(t, box).Threads, uint64(64))
 			events, err := box.FS().ReadFile("sys/fs/cgroup/memory.events")
 			require.NoError(t, err)
-			return !strings.Contains(string(events), "\nmax 0\n")
+			count, err := box.FS().ReadFile("sys/fs/cgroup/pids.current")
+			require.NoError(t, err)
+			processes, _ := strconv.Atoi(strings.TrimSpace(string(count)))
+			return processes > rounds(32, 30000) || !strings.Contains(string(events), "\nmax 0\n")
 		})
 		if exit, ok := err.(*bulkhead.ExitError); !ok || !exit.OutOfMemory { //nolint:errorlint // it is never wrapped
 			require.Equal(t, context.Canceled, err)
