@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/bulkhead-vm/bulkhead/internal/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
 
@@ -82,6 +83,7 @@ func (e *Engine) Warm(ctx context.Context, spec Spec) error {
 			if err != nil {
 				return err
 			}
+			host.Expect(&machine.Options{From: template, Prefault: hintsOf(template).Prefault})
 			template.Release()
 		}
 	}

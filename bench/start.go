@@ -98,7 +98,7 @@ func (s *session) bootQEMU(qemu string) (float64, error) {
 	arguments := "console=ttyS0 reboot=t panic=-1 no_timer_check tsc=reliable swiotlb=noforce noreplace-smp " +
 		machine.KernelArguments + " init=/echo " + greeting // Linux passes an unknown word on to init
 	cmd := exec.CommandContext(s.ctx, qemu, "-M", "microvm,x-option-roms=off,pit=off,pic=off,rtc=off,acpi=off",
-		"-enable-kvm", "-cpu", "host", "-m", "128m", "-smp", "1", "-nodefaults", "-no-user-config", "-display", "none",
+		"-enable-kvm", "-cpu", "host,kvm-pv-eoi=off", "-m", "128m", "-smp", "1", "-nodefaults", "-no-user-config", "-display", "none",
 		"-no-reboot", "-serial", "stdio", "-kernel", s.asset("vmlinux"), "-append", arguments,
 		"-drive", "id=root,if=none,format=raw,readonly=on,file="+strings.ReplaceAll(s.asset("bench.erofs"), ",", ",,"),
 		"-device", "virtio-blk-device,drive=root")
@@ -112,7 +112,7 @@ func (s *session) bootQEMU(qemu string) (float64, error) {
 	if err := cmd.Start(); err != nil {
 		return 0, err
 	}
-	timeout := time.AfterFunc(time.Minute, func() { _ = cmd.Process.Kill() })
+	timeout := time.AfterFunc(10*time.Second, func() { _ = cmd.Process.Kill() })
 	var took time.Duration
 	var seen bytes.Buffer
 	for lines := bufio.NewScanner(io.TeeReader(console, &seen)); took == 0 && lines.Scan(); {

@@ -21,11 +21,15 @@ const (
 	etExec         = 2
 	emX8664        = 62
 	ptLoad         = 1
+	pfW            = 2
 
 	maxSegments = 32
 )
 
-type segment struct{ offset, addr, fileSize, memorySize uint64 }
+type segment struct {
+	offset, addr, fileSize, memorySize uint64
+	writable                           bool
+}
 
 // loadKernel puts an ELF kernel in memory and returns its entry point. Whole
 // pages are mapped, not copied, so that all guests share those they only read.
@@ -51,6 +55,10 @@ func (m *memory) loadKernel(kernel int) (entry uint64, err error) {
 				return 0, err
 			}
 			m.unsaved = layer.Union(m.unsaved, []layer.Extent{{Start: int64(s.addr), End: int64(s.addr + mapped)}})
+		}
+		// Linux writes nearly all of these as it boots.
+		if s.writable && s.memorySize <= 4<<20 {
+			m.prefault(int64(s.addr), int64(s.addr+s.memorySize))
 		}
 	}
 	return entry, nil
@@ -79,6 +87,7 @@ func parseKernel(kernel int, ram uint64) (entry uint64, segments []segment, err 
 	entry, entered := le.Uint64(header[24:]), false
 	for ; len(table) > 0; table = table[elfSegmentSize:] {
 		s := segment{offset: le.Uint64(table[8:]), addr: le.Uint64(table[24:]), fileSize: le.Uint64(table[32:]), memorySize: le.Uint64(table[40:])}
+		s.writable = le.Uint32(table[4:])&pfW != 0
 		switch {
 		case le.Uint32(table) != ptLoad || s.fileSize == 0:
 			continue

@@ -21,6 +21,13 @@ type memory struct {
 	layered, unsaved []layer.Extent
 }
 
+func checkMemory(size int64) error {
+	if size < MinMemory || size > MaxMemory || size%(1<<20) != 0 {
+		return fmt.Errorf("%d bytes of memory: use a whole number of MiB from %d to %d", size, MinMemory>>20, MaxMemory>>20)
+	}
+	return nil
+}
+
 func newMemory(size int64) (*memory, error) {
 	data, err := unix.Mmap(-1, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 	if err != nil {
@@ -54,13 +61,38 @@ func (m *Machine) Release(free []byte) {
 	}
 }
 
-// Prefault makes private, ahead of need, the pages of memory from offset start up
-// to end. They count as changed. It ignores a range that makes no sense.
-func (m *Machine) Prefault(start, end int64) {
-	if start >= 0 && start < end && end <= m.memory.size() {
-		_ = unix.Madvise(m.memory.data[start:end], unix.MADV_POPULATE_WRITE) // at worst the guest faults them in
+// prefault makes pages private in one go, which costs less than a guest's fault to
+// read each and another to write it. It ignores a range that makes no sense.
+func (m *memory) prefault(start, end int64) {
+	if start >= 0 && start < end && end <= m.size() {
+		_ = unix.Madvise(m.data[start&^(pageSize-1):end], unix.MADV_POPULATE_WRITE) // at worst the guest faults them in
 	}
 }
+
+// RAM is a saved guest's memory, made ready ahead of its machine.
+type RAM struct{ memory *memory }
+
+// NewRAM maps layers, as Machine.MapLayers does, over size bytes.
+func NewRAM(size int64, layers ...int) (*RAM, error) {
+	if err := checkMemory(size); err != nil {
+		return nil, err
+	}
+	m, err := newMemory(size)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := m.mapLayers(layers); err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
+	return &RAM{m}, nil
+}
+
+// Prefault gets the bytes from offset start up to end ready to be written. They
+// count as changed.
+func (r *RAM) Prefault(start, end int64) { r.memory.prefault(start, end) }
+
+// Close releases the memory.
+func (r *RAM) Close() error { return r.memory.Close() }
 
 // MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
 // oldest first, wherever they cover it. The pages are shared until written. The
@@ -72,26 +104,33 @@ func (m *Machine) MapLayers(files ...int) error {
 	if err := m.checkPaused(); err != nil {
 		return err
 	}
+	spoilt, err := m.memory.mapLayers(files)
+	if spoilt {
+		m.end(err)
+	}
+	return err
+}
+
+func (m *memory) mapLayers(files []int) (spoilt bool, _ error) {
 	tables := make([][]layer.Extent, len(files))
 	for i, f := range files {
 		var err error
-		if tables[i], err = layer.ReadTable(f, m.memory.size()); err != nil {
-			return fmt.Errorf("memory: %w", err)
+		if tables[i], err = layer.ReadTable(f, m.size()); err != nil {
+			return false, fmt.Errorf("memory: %w", err)
 		}
 		if len(tables[i]) > layer.MaxMappings {
-			return fmt.Errorf("memory: layer is %w: it has %d extents", layer.ErrCorrupt, len(tables[i]))
+			return false, fmt.Errorf("memory: layer is %w: it has %d extents", layer.ErrCorrupt, len(tables[i]))
 		}
 	}
 	for i, f := range files {
 		for _, e := range tables[i] {
-			if err := mapOver(m.memory.data[e.Start:e.End], f, e.Start); err != nil {
-				m.end(err)
-				return err
+			if err := mapOver(m.data[e.Start:e.End], f, e.Start); err != nil {
+				return true, err
 			}
 		}
-		m.memory.layered, m.memory.unsaved = layer.Union(m.memory.layered, tables[i]), nil
+		m.layered, m.unsaved = layer.Union(m.layered, tables[i]), nil
 	}
-	return nil
+	return false, nil
 }
 
 // WriteLayer writes to the empty file out what has changed in a paused machine's

@@ -46,6 +46,9 @@ type Config struct {
 	CPUs int
 	// Memory is the size of RAM in bytes, a whole number of MiB.
 	Memory int64
+	// RAM, if set, is what the memory starts as, in place of MapLayers. The
+	// caller closes it after the machine.
+	RAM *RAM
 	// Devices appear to the guest in this order.
 	Devices []Device
 }
@@ -85,8 +88,10 @@ func New(c Config) (_ *Machine, err error) {
 	switch {
 	case c.CPUs < 1 || c.CPUs > MaxCPUs:
 		return nil, fmt.Errorf("%d vCPUs: use 1 to %d", c.CPUs, MaxCPUs)
-	case c.Memory < MinMemory || c.Memory > MaxMemory || c.Memory%(1<<20) != 0:
-		return nil, fmt.Errorf("%d bytes of memory: use a whole number of MiB from %d to %d", c.Memory, MinMemory>>20, MaxMemory>>20)
+	case checkMemory(c.Memory) != nil:
+		return nil, checkMemory(c.Memory)
+	case c.RAM != nil && c.RAM.memory.size() != c.Memory:
+		return nil, fmt.Errorf("RAM of %d bytes for a machine with %d", c.RAM.memory.size(), c.Memory)
 	case len(c.Devices) > MaxDevices:
 		return nil, fmt.Errorf("%d devices: the limit is %d", len(c.Devices), MaxDevices)
 	}
@@ -104,10 +109,13 @@ func New(c Config) (_ *Machine, err error) {
 	if err := checkCapabilities(m.system); err != nil {
 		return nil, err
 	}
-	if m.memory, err = newMemory(c.Memory); err != nil {
+	if c.RAM != nil {
+		m.memory = c.RAM.memory
+	} else if m.memory, err = newMemory(c.Memory); err != nil {
 		return nil, err
+	} else {
+		m.cleanup.Close(m.memory)
 	}
-	m.cleanup.Close(m.memory)
 	if m.vm, err = m.system.CreateVM(); err != nil {
 		return nil, err
 	}

@@ -29,6 +29,9 @@ type Op string
 const (
 	// OpPing does nothing.
 	OpPing Op = "ping"
+	// OpPrepare maps MemoryLayers and prefaults them, for the Machine of a later
+	// OpLoad that has Prepared set. Another replaces it.
+	OpPrepare Op = "prepare"
 	// OpLoad makes the Machine, and runs it unless Paused is set. It boots Kernel,
 	// with Stream on offer to the agent, or else restores Blob and MemoryLayers.
 	OpLoad Op = "load"
@@ -74,11 +77,12 @@ const (
 
 // Message is a request or a reply.
 type Message struct {
-	Op      Op       `json:",omitempty"`
-	Version int      `json:",omitempty"`
-	Machine *Machine `json:",omitempty"`
-	Paused  bool     `json:",omitempty"`
-	Error   *Error   `json:",omitempty"`
+	Op       Op       `json:",omitempty"`
+	Version  int      `json:",omitempty"`
+	Machine  *Machine `json:",omitempty"`
+	Paused   bool     `json:",omitempty"`
+	Prepared bool     `json:",omitempty"`
+	Error    *Error   `json:",omitempty"`
 
 	Blob  []byte `json:"-"`
 	Files Files  `json:"-"`

@@ -44,10 +44,11 @@ type Host struct {
 	// CPU says what kind of CPU a guest gets here.
 	CPU string
 
-	kvm    *os.File
-	serial atomic.Uint64
-	spares *Spares[*jail]
-	leaked atomic.Bool
+	kvm      *os.File
+	serial   atomic.Uint64
+	spares   *Spares[*jail]
+	leaked   atomic.Bool
+	expected expectation
 }
 
 // NewHost opens KVM. It starts no spare until a machine has been started.
@@ -70,13 +71,14 @@ func NewHost(c Config) (_ *Host, err error) {
 	return h, nil
 }
 
-// FillSpares returns once every spare jail is ready.
-func (h *Host) FillSpares() error { return h.spares.Fill() }
+// FillSpares returns once every spare jail is ready, and prepared as Expect says.
+func (h *Host) FillSpares() error { return errors.Join(h.spares.Fill(), h.spares.Each(h.prepare)) }
 
 // Close ends the spares. Close every machine first. It reports whether nothing
 // is left for the next engine to reclaim.
 func (h *Host) Close() (clean bool, err error) {
 	err = errors.Join(h.spares.Close(), h.kvm.Close())
+	h.expected.guess.release()
 	return !h.leaked.Load(), err
 }
 

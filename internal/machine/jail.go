@@ -36,13 +36,14 @@ type process interface {
 
 // jail is a VMM's process and all that confines it.
 type jail struct {
-	host    *Host
-	process process
-	group   *cgroups.Group // nil without limits
-	limits  cgroups.Limits
-	conn    *control.Conn
-	stderr  *os.File // nil if adopted
-	cleanup undo.Stack
+	host     *Host
+	process  process
+	group    *cgroups.Group // nil without limits
+	limits   cgroups.Limits
+	conn     *control.Conn
+	stderr   *os.File // nil if adopted
+	cleanup  undo.Stack
+	prepared *guess // what a spare has mapped, if anything
 
 	calling   sync.Mutex
 	lastWords *control.Message // under calling
@@ -62,7 +63,7 @@ func (h *Host) newSpare() (*jail, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := j.call(&control.Message{Op: control.OpPing, Machine: &control.Machine{}}, h.Timeout); err != nil {
+	if err := h.prepare(j); err != nil {
 		return nil, errors.Join(err, j.Close())
 	}
 	return j, nil
@@ -293,5 +294,7 @@ func (j *jail) Err() error {
 func (j *jail) Close() error {
 	j.kill(ErrClosed)
 	<-j.done
+	j.prepared.release()
+	j.prepared = nil
 	return j.cleanup.Run()
 }

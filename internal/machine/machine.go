@@ -44,7 +44,7 @@ type Options struct {
 	MAC     []byte
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
-	// Prefault is as in control.Machine.
+	// Prefault is as in control.Machine. Only a template has one.
 	Prefault []byte
 }
 
@@ -84,6 +84,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	if m.jail, err = h.takeJail(h.groupLimits(shape, o.Limits, m.volumeBytes, 0)); err != nil {
 		return nil, err
 	}
+	h.Expect(o)
 	m.chain = o.From.Clone()
 	m.chain.Manifest = store.Manifest{Shape: *shape, Agent: o.From.Agent}
 	m.chain.State, m.chain.Network = nil, nil
@@ -121,6 +122,9 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 		Disks:     []control.Disk{{Size: from.AgentDisk.Size &^ 511}, {Size: from.RootDisk.Size &^ 511}},
 		DiskBytes: o.Limits.DiskBytes, DiskOps: o.Limits.DiskOps,
 		NetworkBytes: o.Limits.NetworkBytes, NetworkPackets: o.Limits.NetworkPackets,
+	}
+	if r.Prepared = m.prepared.fits(o); r.Prepared {
+		r.Machine.Prefault = nil
 	}
 	r.Files = control.Files{
 		control.Disks:        {from.AgentDisk.FD(), from.RootDisk.FD()},

@@ -62,6 +62,27 @@ func (s *Spares[T]) Fill() error {
 	return nil
 }
 
+// Each calls f on the spares in turn, each of which is not ready meanwhile. One
+// for which it fails is closed.
+func (s *Spares[T]) Each(f func(T) error) error {
+	s.filling.Lock()
+	defer s.filling.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for n := len(s.ready); n > 0 && len(s.ready) > 0; n-- {
+		spare := s.ready[0]
+		s.ready = s.ready[1:]
+		s.mu.Unlock()
+		err := f(spare)
+		s.mu.Lock()
+		if err != nil {
+			return errors.Join(err, spare.Close())
+		}
+		s.ready = append(s.ready, spare)
+	}
+	return nil
+}
+
 func (s *Spares[T]) stopTimer() {
 	if s.timer != nil {
 		s.timer.Stop()

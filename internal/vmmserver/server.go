@@ -30,6 +30,7 @@ type server struct {
 	conn atomic.Pointer[control.Conn]
 	door int // -1 until detached
 
+	ram     *vmm.RAM
 	machine *vmm.Machine
 	config  control.Machine
 	vsock   *vsock.Device
@@ -93,6 +94,11 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 	switch {
 	case r.Op == control.OpPing:
 		return nil
+	case r.Op == control.OpPrepare && s.machine == nil && r.Machine != nil:
+		if s.ram == nil {
+			s.rehearse()
+		}
+		return s.prepare(r.Machine, r.Files[control.MemoryLayers])
 	case r.Op == control.OpLoad && s.machine == nil && r.Machine != nil:
 		if err := s.load(r); err != nil {
 			return err

@@ -54,9 +54,6 @@ func (s *server) restore(state []byte) error {
 	if err != nil {
 		return err
 	}
-	if err := s.machine.MapLayers(s.files[control.MemoryLayers]...); err != nil {
-		return err
-	}
 	if err := s.vsock.Restore(streams); err != nil {
 		return err
 	}
