@@ -71,7 +71,8 @@ func inLab(t *testing.T, test func(*lab)) {
 		pattern += "/" + subtests
 	}
 	cmd := exec.CommandContext(t.Context(), "/proc/self/exe", "-test.v", "-test.run", pattern, "-test.timeout", flag.Lookup("test.timeout").Value.String())
-	cmd.Env = append(os.Environ(), inside+"=1")
+	// The lab needs none of this machine's root certificates, which are slow to read.
+	cmd.Env = append(os.Environ(), inside+"=1", "SSL_CERT_FILE=/dev/null", "SSL_CERT_DIR="+t.TempDir())
 	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS}
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	require.NoError(t, cmd.Run())

@@ -34,6 +34,9 @@ type lab struct {
 }
 
 func newLab(t testing.TB) *lab {
+	// This machine's root certificates are slow to read, and of no use here.
+	t.Setenv("SSL_CERT_FILE", os.DevNull)
+	t.Setenv("SSL_CERT_DIR", t.TempDir())
 	l := &lab{world: newWorld(t), server: nettest.NewServer(t, serverAddr+"/24", hostAddr+"/24")}
 	l.fallback = serverAddr
 	var err error
