@@ -91,6 +91,17 @@ func NewRAM(size int64, layers ...int) (*RAM, error) {
 // count as changed.
 func (r *RAM) Prefault(start, end int64) { r.memory.prefault(start, end) }
 
+// Touch maps the layers' pages for reading, if they are few. That costs more than
+// the faults that it spares, so it suits time that would be idle.
+func (r *RAM) Touch() {
+	if layer.Total(r.memory.layered) > 64<<20 {
+		return
+	}
+	for _, e := range r.memory.layered {
+		_ = unix.Madvise(r.memory.data[e.Start:e.End], unix.MADV_POPULATE_READ) // at worst the guest faults them in
+	}
+}
+
 // Close releases the memory.
 func (r *RAM) Close() error { return r.memory.Close() }
 

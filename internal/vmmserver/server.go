@@ -53,7 +53,7 @@ func Run() error {
 	// A thread that blocks in the kernel keeps its processor for a while. With too
 	// few, a device would wait for a vCPU's.
 	runtime.GOMAXPROCS(1 + spareThreads)
-	debug.SetGCPercent(25) // so that the heap is collected at 1 MiB, not 4
+	debug.SetGCPercent(50) // the heap is collected at 2 MiB, which a start stays under
 
 	s := &server{kvm: os.NewFile(control.KVMFD, "/dev/kvm"), door: -1}
 	for fd := control.ControlFD; ; {
@@ -98,7 +98,10 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		if s.ram == nil {
 			s.rehearse()
 		}
-		return s.prepare(r.Machine, r.Files[control.MemoryLayers])
+		if err = s.prepare(r.Machine, r.Files[control.MemoryLayers]); err == nil {
+			s.ram.Touch()
+		}
+		return err
 	case r.Op == control.OpLoad && s.machine == nil && r.Machine != nil:
 		if err := s.load(r); err != nil {
 			return err
