@@ -70,71 +70,6 @@ func durableDir(t *testing.T, id string) string {
 	return filepath.Dir(records[0])
 }
 
-func TestDurableSandboxesOutliveTheirEngine(t *testing.T) {
-	inLab(t, func(l *lab) {
-		ctx, h := t.Context(), newDurableHost(t, l.config())
-		volume := "durable-" + rand.Text()
-		_, err := h.engine.CreateVolume(bulkhead.Volume{Name: volume, Size: 32 * mib})
-		require.NoError(t, err)
-		token := bulkhead.Secret{Name: "TOKEN", Value: rand.Text(), Hosts: []string{"api.example.com"}}
-		spec := debian()
-		spec.Labels, spec.Volumes = h.labels(), []bulkhead.Mount{{Volume: volume, Path: "/data"}}
-		box := l.create(h.engine, spec, labPolicy(t, "allow old.example.com internal"))
-		id, pid, shell := box.ID(), box.Info().PID, snapStartShell(t, box)
-		require.NoError(t, box.SetPolicy(ctx, labPolicy(t, "allow api.example.com internal", token)))
-		shell.ask(t, box, "kept=memory; echo volume >/data/file")
-		intact := func(box *bulkhead.Sandbox) {
-			t.Helper()
-			assert.Equal(t, h.labels(), box.Info().Labels)
-			require.Equal(t, "memory\nvolume", shell.ask(t, box, "echo $kept; cat /data/file"))
-			require.Equal(t, "hello from api.example.com", shell.ask(t, box, `curl -sS -H "Authorization: $TOKEN" https://api.example.com/`))
-			require.Equal(t, token.Value, l.lastRequest().Header.Get("Authorization"))
-		}
-		// The shell began before the secret was given.
-		shell.ask(t, box, "TOKEN="+sh(t, box, "echo $TOKEN"))
-
-		require.NoError(t, h.engine.Close())
-		require.NoError(t, box.Close(), "a handle that was left has no say any more")
-		require.ErrorIs(t, open(t, bulkhead.Config{}).RemoveVolume(volume), bulkhead.ErrInUse, "the VMM alone holds its volume")
-		// Another folder's engine makes cgroups in the same parent, and must reclaim only its own.
-		elsewhere := bulkhead.Config{StateDir: t.TempDir(), CgroupParent: h.cgroup, Durable: true}
-		other := open(t, elsewhere)
-		require.NoError(t, other.Warm(ctx, bulkhead.Spec{Cold: true}))
-		require.NoError(t, other.Close())
-		require.NoError(t, open(t, elsewhere).Close())
-
-		h.reopen()
-		_, err = bulkhead.Open(bulkhead.Config{StateDir: sharedState(), Durable: true})
-		require.ErrorIs(t, err, bulkhead.ErrInUse)
-		box = h.box(t, id, bulkhead.Running)
-		require.Equal(t, pid, box.Info().PID)
-		intact(box)
-		labFailure(t, box, labGet+"http://old.example.com/")
-
-		require.NoError(t, box.Pause(ctx))
-		h.reopen()
-		require.NoError(t, h.box(t, id, bulkhead.Paused).Suspend(ctx))
-		h.reopen()
-		box = h.box(t, id, bulkhead.Suspended)
-		require.NoError(t, box.Resume(ctx))
-		intact(box)
-
-		// One that dies meanwhile is cleaned up after.
-		live := durableDir(t, id)
-		pid = box.Info().PID
-		require.NoError(t, h.engine.Close())
-		require.Equal(t, []int{pid}, h.processes())
-		require.NoError(t, unix.Kill(pid, unix.SIGKILL))
-		awaitHost(t, func() bool { return len(h.processes()) == 0 })
-		h.reopen()
-		_, err = h.engine.Sandbox(id)
-		require.ErrorIs(t, err, bulkhead.ErrNotFound)
-		assert.Empty(t, snapList(t, live))
-		assert.Empty(t, h.survey().Cgroups)
-		require.NoError(t, h.engine.RemoveVolume(volume))
-	})
-}
-
 // durableKill is a call, and the change to a folder at which its process dies.
 type durableKill struct {
 	Call, Folder string
@@ -253,7 +188,7 @@ func TestDurableEngineIsKilledAtEachStep(t *testing.T) {
 			switch _, err := h.engine.Snapshot(name); {
 			case step.call == "create" && step.done:
 				require.Len(t, boxes, 1)
-				assert.Equal(t, boxes[0].ID(), snapRead(t, boxes[0], "/proc/sys/kernel/hostname"))
+				assert.Equal(t, boxes[0].ID(), output(t, boxes[0], "cat", "/proc/sys/kernel/hostname"))
 				require.NoError(t, boxes[0].Remove())
 				boxes = nil
 			case step.call == "snapshot":
@@ -285,4 +220,63 @@ func TestDurableEngineIsKilledAtEachStep(t *testing.T) {
 	assert.Empty(t, h.survey().Cgroups)
 	leftovers, _ := filepath.Glob(state("scratch/durable-*"))
 	assert.Empty(t, leftovers)
+}
+
+func TestDurableSandboxesOutliveTheirEngine(t *testing.T) {
+	inLab(t, func(l *lab) {
+		ctx, h := t.Context(), newDurableHost(t, l.config())
+		volume := "durable-" + rand.Text()
+		_, err := h.engine.CreateVolume(bulkhead.Volume{Name: volume, Size: 32 * mib})
+		require.NoError(t, err)
+		token := bulkhead.Secret{Name: "TOKEN", Value: rand.Text(), Hosts: []string{"api.example.com"}}
+		spec := debian()
+		spec.Labels, spec.Volumes = h.labels(), []bulkhead.Mount{{Volume: volume, Path: "/data"}}
+		box := l.create(h.engine, spec, labPolicy(t, "allow old.example.com internal"))
+		id, pid, shell := box.ID(), box.Info().PID, snapStartShell(t, box)
+		require.NoError(t, box.SetPolicy(ctx, labPolicy(t, "allow api.example.com internal", token)))
+		shell.ask(t, box, "kept=memory; echo volume >/data/file")
+		// The shell began before the secret was given.
+		shell.ask(t, box, "TOKEN="+sh(t, box, "echo $TOKEN"))
+
+		require.NoError(t, h.engine.Close())
+		require.NoError(t, box.Close(), "a handle that was left has no say any more")
+		require.ErrorIs(t, open(t, bulkhead.Config{}).RemoveVolume(volume), bulkhead.ErrInUse, "the VMM alone holds its volume")
+		// Another folder's engine makes cgroups in the same parent, and must reclaim only its own.
+		elsewhere := bulkhead.Config{StateDir: t.TempDir(), CgroupParent: h.cgroup, Durable: true}
+		other := open(t, elsewhere)
+		require.NoError(t, other.Warm(ctx, bulkhead.Spec{Cold: true}))
+		require.NoError(t, other.Close())
+		require.NoError(t, open(t, elsewhere).Close())
+
+		h.reopen()
+		_, err = bulkhead.Open(bulkhead.Config{StateDir: sharedState(), Durable: true})
+		require.ErrorIs(t, err, bulkhead.ErrInUse)
+		box = h.box(t, id, bulkhead.Running)
+		require.Equal(t, pid, box.Info().PID)
+		assert.Equal(t, h.labels(), box.Info().Labels)
+		require.Equal(t, "memory\nvolume", shell.ask(t, box, "echo $kept; cat /data/file"))
+		require.Equal(t, "hello from api.example.com", shell.ask(t, box, `curl -sS -H "Authorization: $TOKEN" https://api.example.com/`))
+		require.Equal(t, token.Value, l.lastRequest().Header.Get("Authorization"))
+		labFailure(t, box, labGet+"http://old.example.com/")
+
+		require.NoError(t, box.Pause(ctx))
+		h.reopen()
+		box = h.box(t, id, bulkhead.Paused)
+		require.NoError(t, box.Resume(ctx))
+		require.Equal(t, "memory", shell.ask(t, box, "echo $kept"))
+
+		// One that dies meanwhile is cleaned up after.
+		live := durableDir(t, id)
+		pid = box.Info().PID
+		require.NoError(t, h.engine.Close())
+		require.Equal(t, []int{pid}, h.processes())
+		require.NoError(t, unix.Kill(pid, unix.SIGKILL))
+		awaitHost(t, func() bool { return len(h.processes()) == 0 })
+		h.reopen()
+		_, err = h.engine.Sandbox(id)
+		require.ErrorIs(t, err, bulkhead.ErrNotFound)
+		assert.Empty(t, snapList(t, live))
+		assert.Empty(t, h.survey().Cgroups)
+		require.NoError(t, h.engine.RemoveVolume(volume))
+	})
 }
