@@ -70,14 +70,15 @@ func crashSteps(ctx context.Context, c *client.Client, l *ledger, id string) []f
 
 func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 	p := newPlot(t)
-	d, ctx := serve(t, "--cgroup-parent", p.cgroup), t.Context()
+	d, ctx := serveAlone(t, "--cgroup-parent", p.cgroup), t.Context()
 	c := d.operator
 	rules := client.Policy{Allow: []string{"example.com"}}
 	keeper, err := c.Create(ctx, client.Spec{Timeout: time.Hour, IdempotencyKey: "keeper", Policy: &rules})
 	require.NoError(t, err)
 	pid, err := strconv.Atoi(d.cli("exec", "-d", keeper.ID, "sh", "-c", "echo started; exec sleep 100000"))
 	require.NoError(t, err)
-	workers := []string{servedCreate(t, c, client.Spec{}), servedCreate(t, c, client.Spec{}), servedCreate(t, c, client.Spec{})}
+	small := client.Spec{Policy: &client.Policy{}}
+	workers := []string{servedCreate(t, c, small), servedCreate(t, c, small), servedCreate(t, c, small)}
 	l := &ledger{boxes: map[string]bool{keeper.ID: true}, snapshots: map[string]bool{}}
 	for _, id := range workers {
 		l.boxes[id] = true
@@ -148,7 +149,7 @@ func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 
 	// A deadline that passes while no daemon runs is kept by the next.
 	d.removeAll()
-	doomed, err := c.Create(ctx, client.Spec{Timeout: 2 * time.Second})
+	doomed, err := c.Create(ctx, client.Spec{Timeout: 2 * time.Second, Policy: &rules})
 	require.NoError(t, err)
 	d.stop(syscall.SIGKILL)
 	time.Sleep(time.Until(doomed.Deadline))

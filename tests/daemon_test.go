@@ -197,7 +197,7 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 
 func TestDaemonsShareARemoteStore(t *testing.T) {
 	remote := "--remote=" + t.TempDir()
-	first, second := serve(t, remote), serve(t, remote)
+	first, second := serve(t, remote), serveAlone(t, remote)
 	one, two := first.as(first.cli("key", "create", "team")), second.as(second.cli("key", "create", "team"))
 	id := servedCreate(t, one, client.Spec{Labels: map[string]string{"a": "b"}})
 	require.NoError(t, one.WriteFile(t.Context(), id, "/mark", strings.NewReader("travelled"), 0o644))
