@@ -103,9 +103,10 @@ func (id *identity) assume(to *protocol.Identity) error {
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	now := unix.NsecToTimespec(to.UnixNano)
-	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
-		return fmt.Errorf("set the clock: %w", err)
+	if now := unix.NsecToTimespec(to.UnixNano); to.UnixNano != 0 {
+		if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+			return fmt.Errorf("set the clock: %w", err)
+		}
 	}
 	if err := reseed(id.random, to.Seed); err != nil {
 		return fmt.Errorf("reseed the kernel's generator: %w", err)

@@ -143,34 +143,3 @@ func (m *memory) mapLayers(files []int) (spoilt bool, _ error) {
 	}
 	return false, nil
 }
-
-// WriteLayer writes to the empty file out what has changed in a paused machine's
-// memory since it was made, or since MapLayers. pagemap is this process's
-// /proc/self/pagemap.
-func (m *Machine) WriteLayer(out, pagemap int) error {
-	if err := m.checkPaused(); err != nil {
-		return err
-	}
-	changed, err := writtenPages(pagemap, m.memory.data)
-	if errors.Is(err, unix.ENOTTY) {
-		changed, err = writtenPagesSlowly(pagemap, m.memory.data)
-	}
-	if err != nil {
-		return fmt.Errorf("find the changed pages: %w", err)
-	}
-	changed = layer.Union(changed, m.memory.unsaved)
-
-	// Under the first layer all is zero, so a gap in it is only a hole, and
-	// costs less than another mapping would.
-	var gap int64
-	if m.memory.layered == nil {
-		gap = 256 << 10
-	}
-	extents := layer.Coalesce(changed, gap, layer.MaxMappings)
-	for _, e := range layer.Intersect(extents, layer.Union(changed, m.memory.layered)) {
-		if err := layer.WriteSparse(out, m.memory.data[e.Start:e.End], e.Start); err != nil {
-			return fmt.Errorf("write guest memory: %w", err)
-		}
-	}
-	return layer.WriteTable(out, m.memory.size(), extents)
-}

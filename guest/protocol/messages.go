@@ -58,6 +58,7 @@ type Network struct {
 type Identity struct {
 	Hostname string
 	Seed     []byte
+	// UnixNano is the time, or 0 to leave the clock alone.
 	UnixNano int64
 	// CA is a certificate for the guest's programs to trust, as PEM.
 	CA string `json:",omitempty"`

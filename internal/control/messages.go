@@ -39,6 +39,9 @@ const (
 	OpConnect Op = "connect"
 	OpPause   Op = "pause"
 	OpResume  Op = "resume"
+	// OpDraft writes memory to MemoryOut while the guest runs, for an OpSnapshot
+	// to the same file that has Prepared set.
+	OpDraft Op = "draft"
 	// OpSnapshot writes memory to MemoryOut, completes the disk's top, and replies
 	// with the state in Blob. The machine goes on over NewMemory and NewDisk, which
 	// are those two files opened for reading, and Top. Any MemoryLayers or

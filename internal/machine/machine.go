@@ -172,6 +172,7 @@ func (m *Machine) boot(o *Options) error {
 	}
 	setup := o.Setup
 	setup.Identity = *m.identity()
+	setup.Identity.UnixNano = 0 // this would be stale, and a kernel that boots gets the time from KVM
 	var ready protocol.Reply
 	if err = conn.Send(setup); err == nil {
 		err = conn.Receive(&ready)
@@ -185,8 +186,7 @@ func (m *Machine) boot(o *Options) error {
 		return fmt.Errorf("the guest's agent has protocol %d: %w", ready.Version, store.ErrVersion)
 	default:
 		m.chain.Agent = ready.Version
-		// The clock was set to when the boot began.
-		return m.thaw(context.Background(), true)
+		return nil
 	}
 	if m.Err() == nil {
 		if console, failure := m.call(&control.Message{Op: control.OpConsole}, m.host.Timeout); failure == nil {

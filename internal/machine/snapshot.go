@@ -37,6 +37,14 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 	if err != nil {
 		return nil, 0, err
 	}
+	if !m.paused {
+		given := next.request.Files
+		draft := control.Files{control.MemoryOut: given[control.MemoryOut], control.Pagemap: given[control.Pagemap]}
+		if _, err := m.call(&control.Message{Op: control.OpDraft, Files: draft}, m.snapshotTimeout()); err != nil {
+			return nil, 0, err
+		}
+		next.request.Prepared = true
+	}
 	if ctx.Err() != nil {
 		return nil, 0, context.Cause(ctx)
 	}

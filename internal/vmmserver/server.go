@@ -36,6 +36,7 @@ type server struct {
 	vsock   *vsock.Device
 	disk    *layer.Disk
 	paused  bool
+	draft   *vmm.Draft
 	// files holds what the machine runs on, and wrapped keeps some of it open.
 	files   control.Files
 	wrapped []*os.File
@@ -119,7 +120,12 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		}
 	case control.OpPause, control.OpResume:
 		s.setPaused(r.Op == control.OpPause)
+	case control.OpDraft:
+		s.draft, err = s.machine.DraftLayer(r.Files.One(control.MemoryOut), r.Files.One(control.Pagemap))
 	case control.OpSnapshot:
+		if !r.Prepared {
+			s.draft = nil
+		}
 		was := s.paused
 		s.setPaused(true)
 		reply.Blob, err = s.snapshot(r.Files)

@@ -21,7 +21,11 @@ func (s *server) snapshot(files control.Files) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.machine.WriteLayer(files.One(control.MemoryOut), files.One(control.Pagemap)); err != nil {
+	write := s.machine.WriteLayer
+	if s.draft != nil {
+		write, s.draft = s.draft.Finish, nil
+	}
+	if err := write(files.One(control.MemoryOut), files.One(control.Pagemap)); err != nil {
 		return nil, err
 	}
 	if err := s.disk.Finish(); err != nil {
