@@ -7,6 +7,7 @@
 # make host-test         those that do; PKG=./dir and RUN=regexp narrow them
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each
+# make bench             the benchmarks; scripts/bench.sh takes their flags
 # make lint, make clean
 
 # These reach the scripts through the environment and unexpanded, so that neither
@@ -17,7 +18,7 @@ export $(text)
 MAKEOVERRIDES :=
 
 .PHONY: build binaries kernel userland fixtures run test unit-test emulate-test host-test \
-	soak fuzz lint clean run-tools test-tools
+	soak fuzz bench lint clean run-tools test-tools
 .NOTPARALLEL:
 
 build: binaries userland kernel
@@ -55,6 +56,9 @@ host-test: test-tools build fixtures
 
 soak: test-tools build fixtures
 	@BULKHEAD_SOAK=1 scripts/host-test.sh
+
+bench: run-tools build
+	@scripts/bench.sh
 
 clean:
 	@scripts/clean.sh

@@ -73,8 +73,8 @@ func readMemory(pid int, guestSize int64) (memoryUse, error) {
 	return parseSmaps(string(text), uint64(guestSize))
 }
 
-// parseSmaps finds guest memory as the mappings with no swap reserved, which the
-// Go runtime's never are.
+// parseSmaps finds guest memory as the mappings with no swap reserved, of which the
+// Go runtime has only a droppable one.
 func parseSmaps(text string, guestSize uint64) (use memoryUse, err error) {
 	var size, dirty, guest uint64
 	for line := range strings.Lines(text) {
@@ -88,7 +88,7 @@ func parseSmaps(text string, guestSize uint64) (use memoryUse, err error) {
 		case "Anonymous:":
 			dirty = kib
 		case "VmFlags:":
-			if slices.Contains(fields, "nr") {
+			if slices.Contains(fields, "nr") && !slices.Contains(fields, "dp") {
 				guest += size
 			} else {
 				use.private += float64(dirty) / 1024
