@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	transferMiB = 32
-	connections = 50
+	transferMiB = 8
+	connections = 20
 )
 
 // load returns a function that runs /load, with stdin as its input.
