@@ -17,6 +17,14 @@ func TestFolder(t *testing.T) {
 	testProtocol(t, func() Config { return Config{Location: t.TempDir()} })
 }
 
+func TestLongFileArrivesWhole(t *testing.T) {
+	c := Config{Location: t.TempDir()}
+	a, b := newHost(t, c), newHost(t, c)
+	// It takes several pieces.
+	a.send("box", strings.Repeat("long", 200))
+	b.mustResume("box", "long")
+}
+
 // testProtocol runs on any kind of store. fresh returns an empty one.
 func testProtocol(t *testing.T, fresh func() Config) {
 	for name, test := range map[string]func(t *testing.T, a, b *host, c Config){
