@@ -25,9 +25,10 @@ const (
 	// AgentPort is the guest's port for requests.
 	AgentPort = 1
 
-	// MaxMessage bounds a frame of JSON, and MaxData any other frame.
+	// MaxMessage bounds a frame of JSON.
 	MaxMessage = 4 << 20
-	MaxData    = 64<<10 - headerSize
+	// MaxData bounds any other frame.
+	MaxData = 64<<10 - headerSize
 
 	headerSize = 5
 )
@@ -233,7 +234,7 @@ func (b *body) next() (int, error) {
 
 // unexpected keeps a lost connection from passing for the end of some data.
 func unexpected(err error) error {
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return io.ErrUnexpectedEOF
 	}
 	return err

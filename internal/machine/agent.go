@@ -109,7 +109,7 @@ func (c *Call) Close() error {
 
 // Explain replaces an error of the connection with its cause.
 func (c *Call) Explain(err error) error {
-	if err != nil && err != io.EOF && c.ctx.Err() != nil {
+	if err != nil && !errors.Is(err, io.EOF) && c.ctx.Err() != nil {
 		return context.Cause(c.ctx)
 	}
 	return c.machine.Explain(err)
@@ -128,7 +128,7 @@ func (m *Machine) Explain(err error) error {
 			return cause
 		}
 		return fmt.Errorf("the guest's agent dropped the connection: %w", io.ErrUnexpectedEOF)
-	case err != nil && err != io.EOF && m.Err() != nil:
+	case err != nil && !errors.Is(err, io.EOF) && m.Err() != nil:
 		return m.Err()
 	}
 	return err
