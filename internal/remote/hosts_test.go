@@ -62,7 +62,7 @@ func onHost(t *testing.T, role, share string) {
 			}
 			return err
 		}))
-		t.Logf("counted to %d; the store holds %d bytes, of which the last snapshot wrote %d", count, size, box.Info().LastWritten)
+		t.Logf("counted to %d; the store holds %d bytes; the suspension wrote %d before compression", count, size, box.Info().LastWritten)
 		return
 	}
 
