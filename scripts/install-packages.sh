@@ -14,7 +14,7 @@ if [ -z "${KERNEL:-}" ]; then
 	wanted+=(gcc libc6-dev binutils flex bison bc perl libelf-dev bzip2)
 fi
 if [ "$1" = test ]; then
-	wanted+=(gcc libc6-dev debootstrap debian-archive-keyring erofs-utils umoci skopeo systemd squashfs-tools)
+	wanted+=(gcc libc6-dev debootstrap debian-archive-keyring erofs-utils umoci skopeo systemd squashfs-tools python3-pip)
 fi
 
 missing=()
