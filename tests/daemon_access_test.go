@@ -20,7 +20,7 @@ func TestDaemonKeepsKeysApart(t *testing.T) {
 	ownerKey, otherKey := d.cli("key", "create", "owner"), d.cli("key", "create", "other")
 	owner, other, ctx := d.as(ownerKey), d.as(otherKey), t.Context()
 	overheard := servedEvent(t, other, "", "created")
-	id, own := servedCreate(t, owner, client.Spec{Policy: &client.Policy{}}), servedCreate(t, other, client.Spec{})
+	id, own := servedCreate(t, owner, servedSpec()), servedCreate(t, other, servedSpec())
 	require.Equal(t, own, overheard().Sandbox)
 	_, err := owner.Snapshot(ctx, id, "thing")
 	require.NoError(t, err)
@@ -145,10 +145,10 @@ func TestDaemonCreatesInParallelWithinItsLimits(t *testing.T) {
 	}
 
 	small := d.as(d.cli("key", "create", "small", "--sandboxes=2", "--snapshots=1"))
-	ids, failures := createAll(small, 4, client.Spec{IdempotencyKey: "once"})
+	ids, failures := createAll(small, 4, client.Spec{IdempotencyKey: "once", Policy: &client.Policy{}})
 	require.Len(t, ids, 1)
 	require.Empty(t, failures)
-	ids, failures = createAll(small, 3, client.Spec{})
+	ids, failures = createAll(small, 3, servedSpec())
 	require.Len(t, ids, 1)
 	require.Equal(t, []int{http.StatusTooManyRequests, http.StatusTooManyRequests}, failures)
 	for id := range ids {
@@ -161,12 +161,12 @@ func TestDaemonCreatesInParallelWithinItsLimits(t *testing.T) {
 	}
 	d.removeAll()
 
-	stored := servedCreate(t, d.operator, client.Spec{})
+	stored := servedCreate(t, d.operator, servedSpec())
 	require.NoError(t, d.operator.Suspend(ctx, stored))
-	ids, failures = createAll(d.operator, room, client.Spec{})
+	ids, failures = createAll(d.operator, room, servedSpec())
 	require.Empty(t, failures)
 	require.Len(t, ids, room)
-	_, err := d.operator.Create(ctx, client.Spec{})
+	_, err := d.operator.Create(ctx, servedSpec())
 	servedRefusal(t, http.StatusServiceUnavailable, err)
 	servedRefusal(t, http.StatusServiceUnavailable, d.operator.Resume(ctx, stored))
 	for id := range ids {

@@ -53,7 +53,7 @@ func crashSteps(ctx context.Context, c *client.Client, l *ledger, id string) []f
 		return c.Remove(ctx, box.ID)
 	}
 	return []func() error{
-		func() error { return passing(c.Create(ctx, client.Spec{Policy: &client.Policy{}})) },
+		func() error { return passing(c.Create(ctx, servedSpec())) },
 		func() error {
 			forks, err := c.Fork(ctx, id, 1)
 			return passing(append(forks, client.Sandbox{})[0], err)
@@ -70,14 +70,14 @@ func crashSteps(ctx context.Context, c *client.Client, l *ledger, id string) []f
 
 func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 	p := newPlot(t)
-	d, ctx := serveAlone(t, "--cgroup-parent", p.cgroup), t.Context()
+	d, ctx := serve(t, "--cgroup-parent", p.cgroup), t.Context()
 	c := d.operator
 	rules := client.Policy{Allow: []string{"example.com"}}
 	keeper, err := c.Create(ctx, client.Spec{Timeout: time.Hour, IdempotencyKey: "keeper", Policy: &rules})
 	require.NoError(t, err)
 	pid, err := strconv.Atoi(d.cli("exec", "-d", keeper.ID, "sh", "-c", "echo started; exec sleep 100000"))
 	require.NoError(t, err)
-	small := client.Spec{Policy: &client.Policy{}}
+	small := servedSpec()
 	workers := []string{servedCreate(t, c, small), servedCreate(t, c, small), servedCreate(t, c, small)}
 	l := &ledger{boxes: map[string]bool{keeper.ID: true}, snapshots: map[string]bool{}}
 	for _, id := range workers {

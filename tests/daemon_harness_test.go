@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
 	"os"
@@ -22,7 +23,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/daemon/apicheck"
 )
 
-// served is a "bulkhead serve" on a state folder of its own.
+// served is a "bulkhead serve".
 type served struct {
 	t     testing.TB
 	state string
@@ -34,12 +35,20 @@ type served struct {
 	process *exec.Cmd
 }
 
-// serve starts a daemon whose default template is the small root, unless args say otherwise.
-func serve(t testing.TB, args ...string) *served {
-	t.Helper()
+// serve starts a daemon on the shared state. Its default template is the small root,
+// unless args say otherwise.
+func serve(t testing.TB, args ...string) *served { return serveIn(t, sharedState(), args...) }
+
+func serveAlone(t testing.TB, args ...string) *served {
 	// A socket's path is too short for t.TempDir.
 	state, err := os.MkdirTemp("", "served")
 	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(state)) })
+	return serveIn(t, state, args...)
+}
+
+func serveIn(t testing.TB, state string, args ...string) *served {
+	t.Helper()
 	d := &served{t: t, state: state, args: args}
 	d.operator = d.connect(client.Config{Address: filepath.Join(state, "bulkhead.sock")})
 	d.start()
@@ -47,11 +56,26 @@ func serve(t testing.TB, args ...string) *served {
 		if d.process == nil {
 			d.start()
 		}
-		d.removeAll()
-		d.stop(syscall.SIGTERM)
-		require.NoError(t, os.RemoveAll(state))
+		defer d.stop(syscall.SIGTERM)
+		d.clear()
 	})
+	d.clear()
 	return d
+}
+
+// clear leaves only the engine's caches.
+func (d *served) clear() {
+	ctx := context.Background()
+	d.removeAll()
+	snapshots, err := d.operator.Snapshots(ctx)
+	for _, s := range snapshots {
+		err = errors.Join(err, d.operator.RemoveSnapshot(ctx, s.Name))
+	}
+	volumes, unlisted := d.operator.Volumes(ctx)
+	for _, v := range volumes {
+		err = errors.Join(err, d.operator.RemoveVolume(ctx, v.Name))
+	}
+	require.NoError(d.t, errors.Join(err, unlisted, os.RemoveAll(filepath.Join(d.state, "keys"))))
 }
 
 func (d *served) connect(config client.Config) *client.Client {
@@ -209,3 +233,6 @@ func servedEvent(t *testing.T, c *client.Client, id, kind string) func() client.
 		return event
 	}
 }
+
+// servedSpec has a network, as the SDKs' sandboxes do, so that all share a template.
+func servedSpec() client.Spec { return client.Spec{Policy: &client.Policy{}} }

@@ -121,7 +121,7 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 	d := serve(t, "--domain=example.com", "--template=base=rootfs:"+fixture("debian.img")+",memory=256M")
 	key := d.cli("key", "create", "web")
 	c := d.as(key)
-	box, err := c.Create(t.Context(), client.Spec{})
+	box, err := c.Create(t.Context(), servedSpec())
 	require.NoError(t, err)
 	require.NoError(t, c.WriteFile(t.Context(), box.ID, "/server", strings.NewReader(ingressServer), 0o755))
 	servedOutput(t, c, box.ID, "sh", "-c", "busybox nc -ll -p 80 -e /server >/dev/null 2>&1 & until grep -q ':0050 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.1; done")
@@ -177,7 +177,7 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 		require.EqualError(t, cmd.Wait(), "exit status 130")
 	})
 	t.Run("only a sandbox with no command running is idle", func(t *testing.T) {
-		busy := servedCreate(t, c, client.Spec{})
+		busy := servedCreate(t, c, servedSpec())
 		d.cli("exec", "-d", busy, "sleep", "10000")
 		d.stop(syscall.SIGTERM)
 		d.args = append(d.args, "--idle=1s")
@@ -199,7 +199,7 @@ func TestDaemonsShareARemoteStore(t *testing.T) {
 	remote := "--remote=" + t.TempDir()
 	first, second := serve(t, remote), serveAlone(t, remote)
 	one, two := first.as(first.cli("key", "create", "team")), second.as(second.cli("key", "create", "team"))
-	id := servedCreate(t, one, client.Spec{Labels: map[string]string{"a": "b"}})
+	id := servedCreate(t, one, servedSpec())
 	require.NoError(t, one.WriteFile(t.Context(), id, "/mark", strings.NewReader("travelled"), 0o644))
 	require.NoError(t, one.Suspend(t.Context(), id))
 

@@ -201,7 +201,7 @@ func (g *Guest) streamInput(ctx context.Context, w http.ResponseWriter, r *http.
 	for {
 		var event rpc.InputEvent
 		data, err := rpc.Read(r.Body)
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return rpc.Write(w, rpc.Empty{})
 		} else if err == nil {
 			err = rpc.Decode(data, &event)
