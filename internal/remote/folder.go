@@ -179,7 +179,7 @@ func walk(ctx context.Context, root *os.Root, top, below string, visit func(stri
 			}
 		}
 	}
-	if err == io.EOF || errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, io.EOF) || errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	return err

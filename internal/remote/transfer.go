@@ -196,7 +196,7 @@ func (u *unpacker) readBody(p []byte) (int, error) {
 	n, err := u.body.Read(p)
 	if errors.Is(err, io.ErrUnexpectedEOF) {
 		u.failure = errors.New("the connection was closed half way")
-	} else if err != nil && err != io.EOF {
+	} else if err != nil && !errors.Is(err, io.EOF) {
 		u.failure = err
 	}
 	return n, err
@@ -207,7 +207,7 @@ func (u *unpacker) Read(p []byte) (int, error) {
 	switch {
 	case u.failure != nil:
 		return n, u.failure
-	case err != nil && err != io.EOF:
+	case err != nil && !errors.Is(err, io.EOF):
 		return n, fmt.Errorf("%w: %s", store.ErrCorrupt, err.Error())
 	}
 	return n, err

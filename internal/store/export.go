@@ -235,7 +235,7 @@ func readPieces(r io.Reader, size int64, use func(offset int64, piece []byte) er
 	var piece []byte
 	for end := uint64(0); ; {
 		_, err := io.ReadFull(r, header[:])
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return nil
 		}
 		offset, length := binary.LittleEndian.Uint64(header[:]), uint64(binary.LittleEndian.Uint32(header[8:]))
@@ -246,7 +246,7 @@ func readPieces(r io.Reader, size int64, use func(offset int64, piece []byte) er
 			piece = slices.Grow(piece[:0], int(length))[:length]
 			_, err = io.ReadFull(r, piece)
 		}
-		if err == io.EOF || errors.Is(err, io.ErrUnexpectedEOF) {
+		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 			return fmt.Errorf("%w: a piece is cut short", ErrCorrupt)
 		}
 		if err == nil {
