@@ -95,10 +95,16 @@ func qemuArgs(opts Options, kernel hostKernel) []string {
 	if opts.StateDisk != "" {
 		diskCache = "writeback"
 	}
+	// QEMU 7.2's CMPXCHG16B can leave a pointer in the flags, which now and then
+	// crashes a kernel. Counts of instructions need the CPU that hardware has.
+	cpu := "max,la57=off,cx16=off"
+	if opts.ICount {
+		cpu = "max,la57=off"
+	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-nic", "none",
 		// Nested SVM is unstable in QEMU with a second CPU.
-		"-accel", "tcg", "-cpu", "max,la57=off", "-smp", "1",
+		"-accel", "tcg", "-cpu", cpu, "-smp", "1",
 		"-m", strconv.FormatInt(opts.Memory>>20, 10),
 		"-serial", "stdio",
 		"-kernel", kernel.image(), "-initrd", fdPath(fdInitrd), "-append", strings.Join(kernelArgs, " "),
