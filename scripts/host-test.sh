@@ -3,6 +3,7 @@
 #
 #   PKG=./dir   only these packages      HOSTS=N   how many emulated hosts at once
 #   RUN=regexp  only these tests         V=1       show passing tests' output too
+#   MEMORY=4G   each emulated host's memory, for ./tests
 #
 # ./tests and ./vmm use this machine's KVM if it is usable. The rest make
 # namespaces and firewall rules, so they always go to an emulated host.
@@ -77,7 +78,7 @@ for package in "${packages[@]}"; do
 	if [ ${#names[@]} = 0 ]; then continue; fi
 	case $package in
 	./tests)
-		memory=8G
+		memory=${MEMORY:-8G}
 		if [[ ${names[*]} == *Example* ]]; then CGO_ENABLED=0 go build -o "$out/fixtures/examples/" ./examples/... || status=1; fi
 		for name in "${names[@]}"; do add_job $kvm "$package" "$binary" "^$name\$$subtests"; done
 		;;
@@ -94,13 +95,38 @@ unset TMPDIR BULKHEAD_STATE
 worker=(env "PATH=$out/bin:$PATH" "BULKHEAD_ASSETS=$assets" "BULKHEAD_FIXTURES=$out/fixtures"
 	"BULKHEAD_SOAK=${BULKHEAD_SOAK:-}" "$PWD/scripts/host-test-worker.sh" "$limit")
 
+# keep_host NAME runs a worker on an emulated host. Now and then QEMU's nested
+# virtualisation stops a host dead. Then, and only then, its job is tried once more.
+keep_host() {
+	local beat=$run/emulated/$1.beat pid job
+	trap 'kill -9 $pid; exit 1' TERM
+	for _ in 1 2 3 4; do
+		touch "$beat"
+		"$out/bin/bulkhead-emulate" --memory $memory --share "$run/emulated" -- "${worker[@]}" "$run/emulated" "$1" </dev/null &
+		pid=$!
+		while kill -0 $pid 2>/dev/null; do
+			sleep 1
+			if [ $(($(date +%s) - $(stat -c %Y "$beat"))) -gt 180 ]; then kill -9 $pid 2>/dev/null || true; fi
+		done
+		if wait $pid; then return; fi
+		say "The emulated host $1 has died or stopped its clock; starting another"
+		for job in "$run"/emulated/*/; do
+			if [ "$(readlink "$job/claim")" = "$1" ] && [ ! -e "$job/result" ] && mkdir "$job/retried" 2>/dev/null; then
+				say "It was running $(tail -n 1 "$job/spec")"
+				rm "$job/claim"
+			fi
+		done
+	done
+	return 1
+}
+
 queued=$(find "$run/emulated" -name spec | wc -l)
 for ((i = 0; i < hosts && i < queued; i++)); do
-	"$out/bin/bulkhead-emulate" --memory $memory --share "$run/emulated" -- "${worker[@]}" "$run/emulated" </dev/null &
+	keep_host "host$i" &
 	workers+=($!)
 done
 if [ $kvm = real ]; then
-	as_root "${worker[@]}" "$run/real" </dev/null || status=1
+	as_root "${worker[@]}" "$run/real" real </dev/null || status=1
 fi
 for pid in "${workers[@]}"; do wait "$pid" || status=1; done
 workers=()
