@@ -24,6 +24,8 @@ const (
 	leafTopology    = 0xb
 	leafXSAVE       = 0xd
 	leafSGX         = 0x12
+	leafTiles       = 0x1d
+	leafTileMath    = 0x1e
 	leafTopologyV2  = 0x1f
 	leafKVMFeatures = 0x4000_0001
 	leafAMDFeatures = 0x8000_0001
@@ -46,6 +48,9 @@ func offeredCPUID(system *kvm.System) ([]kvm.CPUIDEntry, error) {
 
 // maskCPUID hides what widens the host's attack surface, such as nesting and
 // performance counters, and what has state that Save does not carry.
+//
+// AMX goes whole. A process must ask the host for its tile data, and without that
+// some kernels still offer its configuration, which alone XCR0 refuses.
 func maskCPUID(entries []kvm.CPUIDEntry) []kvm.CPUIDEntry {
 	for i := range entries {
 		e := &entries[i]
@@ -58,15 +63,30 @@ func maskCPUID(entries []kvm.CPUIDEntry) []kvm.CPUIDEntry {
 			e.EAX, e.EBX, e.ECX, e.EDX = arat, 0, 0, 0
 		case leafExtFeatures:
 			const sgx, shadowStack, sgxLaunch, branchTracking = 1 << 2, 1 << 7, 1 << 30, 1 << 20
-			if e.Index == 0 {
+			const amx, amxFP16, amxComplex = 1<<22 | 1<<24 | 1<<25, 1 << 21, 1 << 8
+			const fred = 1 << 17
+			switch e.Index {
+			case 0:
 				e.EBX &^= sgx
 				e.ECX &^= shadowStack | sgxLaunch
-				e.EDX &^= branchTracking
+				e.EDX &^= branchTracking | amx
+			case 1:
+				e.EAX &^= amxFP16 | fred
+				e.EDX &^= amxComplex
 			}
 		case leafXSAVE:
-			if e.Index == 1 {
+			const tileConfig, tileData, xfd = 17, 18, 1 << 4
+			switch e.Index {
+			case 0:
+				e.EAX &^= 1<<tileConfig | 1<<tileData
+			case 1:
+				e.EAX &^= xfd
 				e.ECX, e.EDX = 0, 0 // supervisor state
+			case tileConfig, tileData:
+				e.EAX, e.EBX, e.ECX, e.EDX = 0, 0, 0, 0
 			}
+		case leafTiles, leafTileMath:
+			e.EAX, e.EBX, e.ECX, e.EDX = 0, 0, 0, 0
 		case leafKVMFeatures:
 			// The clock, no I/O delay, steal time, unhalt, TLB flush, IPI, yield.
 			// A fault that is pending asynchronously could not be saved. An EOI

@@ -44,16 +44,25 @@ func amdTable() []kvm.CPUIDEntry {
 func TestGuestsAreNotOfferedNestingOrCounters(t *testing.T) {
 	for _, table := range [][]kvm.CPUIDEntry{maskCPUID(intelTable()), maskCPUID(amdTable())} {
 		assert.Equal(t, ones&^0x8028, findLeaf(table, 1, 0).ECX, "MONITOR, VMX and PDCM")
-		assert.Equal(t, [4]uint32{ones, ones &^ 4, ones &^ 0x4000_0080, ones &^ 0x10_0000}, registers(findLeaf(table, 7, 0)), "SGX and CET")
-		assert.Equal(t, fullLeaf(7, 1), findLeaf(table, 7, 1))
+		assert.Equal(t, [4]uint32{ones, ones &^ 4, ones &^ 0x4000_0080, ones &^ 0x350_0000}, registers(findLeaf(table, 7, 0)), "SGX, CET and AMX")
+		assert.Equal(t, [4]uint32{ones &^ 0x22_0000, ones, ones, ones &^ 0x100}, registers(findLeaf(table, 7, 1)), "FRED and AMX")
 		assert.Equal(t, ones&^0x80_0004, findLeaf(table, 0x8000_0001, 0).ECX, "SVM and its counters")
-		assert.Equal(t, [4]uint32{ones, ones}, registers(findLeaf(table, 0xd, 1)), "supervisor state, which IA32_XSS turns on")
+		assert.Equal(t, [4]uint32{ones &^ 0x10, ones}, registers(findLeaf(table, 0xd, 1)), "XFD, and the state that IA32_XSS turns on")
 		assert.Zero(t, findLeaf(table, 0x4000_0001, 0).EAX&(1<<4|1<<10|1<<14), "asynchronous page faults")
 		for _, function := range []uint32{0xa, 0x12, 0x8000_0007, 0x8000_000a, 0x8000_001f, 0x8000_0022} {
 			assert.Zero(t, registers(findLeaf(table, function, 0)), "%#x", function)
 		}
 	}
 	assert.EqualValues(t, 0x8100_0000, maskCPUID([]kvm.CPUIDEntry{{Function: 1}})[0].ECX, "the deadline timer and the hypervisor bit")
+}
+
+// Linux 6.1 on Sapphire Rapids offers XCR0 bits 0x202e7, which XSETBV refuses.
+func TestHalfOfAMXIsNotOffered(t *testing.T) {
+	table := maskCPUID([]kvm.CPUIDEntry{leaf(0xd, 0, 0x202e7, 2816, 2816, 0), leaf(0xd, 17, 64, 2752, 2, 0), fullLeaf(0x1d, 1), fullLeaf(0x1e, 0)})
+	assert.EqualValues(t, 0x2e7, table[0].EAX)
+	for _, e := range table[1:] {
+		assert.Zero(t, registers(e), "%#x.%d", e.Function, e.Index)
+	}
 }
 
 func TestTopologyIsOneSocketOfCores(t *testing.T) {
