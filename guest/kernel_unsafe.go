@@ -37,13 +37,3 @@ func addDefaultRoute(fd int, gateway [4]byte) error {
 		_                          [62]byte
 	}{destination: anywhere, gateway: unix.RawSockaddrInet4{Family: unix.AF_INET, Addr: gateway}, mask: anywhere, flags: unix.RTF_UP | unix.RTF_GATEWAY})
 }
-
-// setDefaultAction takes a signal away from the Go runtime. The kernel drops a
-// signal to PID 1 that has no handler, and children still get the usual action.
-func setDefaultAction(signal unix.Signal) error {
-	var action [4]uint64 // struct sigaction with SIG_DFL
-	if _, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, 8, 0, 0); errno != 0 {
-		return errno
-	}
-	return nil
-}

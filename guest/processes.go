@@ -41,10 +41,7 @@ func newProcesses(w *workload) (*processes, error) {
 	err = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20})
 	err = errors.Join(err, unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}))
 	// No signal from the workload may end the agent.
-	for _, s := range []unix.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP,
-		unix.SIGABRT, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGSYS, unix.SIGBUS, unix.SIGFPE} {
-		err = errors.Join(err, setDefaultAction(s))
-	}
+	err = errors.Join(err, surviveSignals())
 	children := make(chan os.Signal, 1)
 	signal.Notify(children, unix.SIGCHLD, unix.SIGSEGV)
 	go func() {

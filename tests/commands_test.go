@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -329,6 +330,14 @@ func TestAgentOutlivesItsWorkload(t *testing.T) {
 	t.Run("every signal", func(t *testing.T) {
 		sh(t, box, "for s in $(seq 64); do kill -$s 1; done; kill -9 -1; true")
 		require.Equal(t, "alive", output(t, box, "echo", "alive"))
+		// A signal that terminates needs a handler: being PID 1 spares the agent only most of the time.
+		caught, err := strconv.ParseUint(sh(t, box, "sed -n 's/^SigCgt:.//p' /proc/1/status"), 16, 64)
+		require.NoError(t, err)
+		for signal := 1; signal <= 64; signal++ {
+			if !slices.Contains([]int{3, 4, 5, 6, 7, 8, 9, 18, 19, 20, 21, 22, 31}, signal) {
+				require.NotZero(t, caught&(1<<(signal-1)), "signal %d", signal)
+			}
+		}
 	})
 	t.Run("a wrecked root", func(t *testing.T) {
 		sh(t, box, "rm /etc/passwd /etc/group; mkfifo /etc/passwd; ln -s /dev/zero /etc/group; rm /dev/null; umount -l /sys /proc")
