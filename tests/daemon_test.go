@@ -104,7 +104,7 @@ func TestDaemonCommands(t *testing.T) {
 }
 
 // ingressServer answers with the head of the request, or after an upgrade echoes.
-const ingressServer = `#!/bin/sh
+const ingressServer = `#!/busybox sh
 head= upgrade=
 while read -r line && [ ${#line} -gt 1 ]; do
 	head="$head$line"
@@ -118,13 +118,14 @@ printf 'HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s' ${#head} "$head"
 `
 
 func TestDaemonIngressAndIdleness(t *testing.T) {
-	d := serve(t, "--domain=example.com", "--template=base=rootfs:"+fixture("debian.img")+",memory=256M")
+	d := serve(t, "--domain=example.com")
 	key := d.cli("key", "create", "web")
 	c := d.as(key)
 	box, err := c.Create(t.Context(), servedSpec())
 	require.NoError(t, err)
 	require.NoError(t, c.WriteFile(t.Context(), box.ID, "/server", strings.NewReader(ingressServer), 0o755))
-	servedOutput(t, c, box.ID, "sh", "-c", "busybox nc -ll -p 80 -e /server >/dev/null 2>&1 & until grep -q ':0050 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.1; done")
+	d.cli("cp", fixture("debian/bin/busybox"), box.ID+":/busybox")
+	servedOutput(t, c, box.ID, "/busybox", "sh", "-c", "/busybox nc -ll -p 80 -e /server >/dev/null 2>&1 & until grep -q ':0050 ' /proc/net/tcp /proc/net/tcp6; do sleep 0.1; done")
 	host := "80-" + box.ID + ".example.com"
 	get := func(header ...string) (int, string) {
 		return d.request(http.MethodGet, "/a%2Fb//c?q=1;2", "", append([]string{"Host", host}, header...)...)
