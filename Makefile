@@ -6,13 +6,13 @@
 # make unit-test         the tests that need no root or KVM, with -race
 # make host-test         those that do; PKG=./dir and RUN=regexp narrow them
 # make soak              the host tests, with many more rounds
-# make fuzz              every fuzz target, for FUZZTIME each
+# make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
 # make lint, make clean
 
 # These reach the scripts through the environment and unexpanded, so that neither
 # make nor a shell reads anything into them.
-text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME
+text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME JOBS
 $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=

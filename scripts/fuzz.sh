@@ -1,21 +1,24 @@
 #!/bin/bash
-# Runs every fuzz target for FUZZTIME. PKG=./dir and RUN=regexp narrow them.
+# Runs every fuzz target for FUZZTIME, five minutes by default, each on one CPU.
+# JOBS says how many at once. PKG=./dir and RUN=regexp narrow them.
 . "$(dirname "$0")/lib.sh"
 
-read -ra patterns <<<"${PKG:-./...}"
-# Each package's targets are listed before its closing line.
-listing=$(go test -list '^Fuzz' "${patterns[@]}") || die "$listing"
-status=0 targets=()
-while read -r first package _; do
-	case $first in
-	Fuzz*) if [[ $first =~ ${RUN:-} ]]; then targets+=("$first"); fi ;;
-	ok)
-		for target in "${targets[@]}"; do
-			say "$package $target"
-			go test -run '^$' -fuzz "^$target\$" -fuzztime "${FUZZTIME:-30s}" "$package" </dev/null || status=1
-		done
-		targets=()
-		;;
-	esac
-done <<<"$listing"
-exit $status
+jobs=${JOBS:-$(nproc)}
+[[ $jobs =~ ^[1-9][0-9]{0,2}$ ]] || die "JOBS must be a number from 1 to 999"
+
+# fuzz FOLDER TARGET prints one line, or all the output of a failure.
+fuzz() {
+	local log
+	if log=$(go test -C "$1" -run '^$' -fuzz "^$2\$" -parallel 1 -fuzztime "${FUZZTIME:-5m}" -fuzzminimizetime 2s . 2>&1 </dev/null); then
+		printf 'ok  \t%s %s\t%s\n' "$1" "$2" "$(grep -o 'execs: [0-9]*' <<<"$log" | tail -n 1)"
+	else
+		printf '%s\nFAIL\t%s %s\n' "$log" "$1" "$2"
+		return 1
+	fi
+}
+export -f fuzz
+
+read -ra folders <<<"${PKG:-.}"
+targets=$(grep -rHo --include='*_test.go' --exclude-dir=out '^func Fuzz\w*' "${folders[@]%/...}" |
+	sed 's|/[^/]*:func | |' | sort | grep -P -- "${RUN:-}") || die "no fuzz target matches"
+xargs -L 1 -P "$jobs" bash -c 'fuzz "$@"' fuzz <<<"$targets" || exit 1
