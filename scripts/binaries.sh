@@ -22,7 +22,7 @@ program_disk() {
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
 compile bin/ "-X main.version=$version" ./cmd/bulkhead
-compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest} ./bench/internal/load
+compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest} ./bench/internal/load ./internal/verify/probe
 # A go:debug line cannot set disablethp.
 compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-vmm),disablethp=1" ./cmd/bulkhead-vmm
 compile bin/ '-s -w -E main.start' ./bench/internal/echo
@@ -30,5 +30,7 @@ compile bin/ '-s -w -E main.start' ./bench/internal/echo
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
 publish "$work/bin/bulkhead-vmm" "$assets/bulkhead-vmm"
+publish "$work/bin/probe" "$assets/bulkhead-probe"
 program_disk agent.erofs init=bulkhead-guest dev proc lower disk root
 program_disk bench.erofs echo=echo load=load dev
+program_disk probe.erofs init=probe dev

@@ -96,7 +96,7 @@ func newRootCommand() *cobra.Command {
 	flags.Int64("image-entries", 0, "the same as a `number` of files (default 2000000)")
 	flags.Int64("image-ratio", 0, "the same as a `multiple` of its packed size (default 100)")
 	registerUpstreamFlags(flags)
-	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newBenchCommand(), newImageCommand(), newVolumeCommand(), newTemplateCommand(), &cobra.Command{
+	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newBenchCommand(), newVerifyCommand(), newImageCommand(), newVolumeCommand(), newTemplateCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,

@@ -1,0 +1,71 @@
+//go:build host
+
+package tests
+
+import (
+	"encoding/json"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead/internal/verify"
+)
+
+// verifyAreas requires every check of some areas to hold, and to leave nothing behind.
+func verifyAreas(t *testing.T, areas []string) {
+	p := newPlot(t)
+	before := p.survey()
+	got := finish(t, command(t, "verify", "--json", "--state", p.state, "--cgroup-parent", p.cgroup, "--area", strings.Join(areas, ",")))
+	var report verify.Report
+	require.NoError(t, json.Unmarshal([]byte(got.stdout), &report), got.stderr)
+	listed, err := verify.List(verify.Options{Areas: areas})
+	require.NoError(t, err)
+	require.Len(t, report.Results, len(listed.Results))
+	for _, r := range report.Results {
+		assert.Equal(t, verify.Held, r.Verdict, "%s: %s", r.Name, r.Detail)
+	}
+	assert.Zero(t, got.status)
+	assert.Equal(t, before, p.survey())
+}
+
+// The areas are in three parts, so that several hosts can share them.
+func verifyPart(n int) []string {
+	return slices.Collect(slices.Chunk(verify.Areas(), (len(verify.Areas())+2)/3))[n]
+}
+
+func TestVerifyFirstAreas(t *testing.T)  { verifyAreas(t, verifyPart(0)) }
+func TestVerifyMiddleAreas(t *testing.T) { verifyAreas(t, verifyPart(1)) }
+func TestVerifyLastAreas(t *testing.T)   { verifyAreas(t, verifyPart(2)) }
+
+func TestVerifyFailsAndCleansUp(t *testing.T) {
+	p := newPlot(t)
+	args := []string{"verify", "--state", p.state, "--cgroup-parent", p.cgroup}
+	before := p.survey()
+
+	t.Run("when a layer is off", func(t *testing.T) {
+		got := finish(t, command(t, append(args, "--no-cgroups", "--only=limits/vmm-memory|jail/vmm-root")...))
+		assert.Equal(t, 1, got.status, got.stderr)
+		assert.Regexp(t, `(?s)jail/vmm-root +held.*limits/vmm-memory +BREACHED`, got.stdout)
+	})
+	t.Run("when a check cannot run", func(t *testing.T) {
+		cmd := command(t, append(args, "--junit", "--only=forks/clock")...)
+		cmd.Env = append(cmd.Env, "BULKHEAD_ASSETS="+t.TempDir())
+		got := finish(t, cmd)
+		assert.Equal(t, 1, got.status, got.stderr)
+		assert.Contains(t, got.stdout, `tests="1" failures="0" errors="1"`)
+	})
+	t.Run("when it is interrupted", func(t *testing.T) {
+		cmd := command(t, append(args, "--area=api")...)
+		cmd.Stderr = os.Stderr
+		require.NoError(t, cmd.Start())
+		awaitHost(t, func() bool { return len(p.processes()) > 0 })
+		require.NoError(t, cmd.Process.Signal(syscall.SIGINT))
+		require.EqualError(t, cmd.Wait(), "exit status 130")
+	})
+	assert.Equal(t, before, p.survey())
+}
