@@ -200,7 +200,7 @@ func (e *Engine) adoptAll() error {
 		}
 	}
 	parents, err := e.store.Notes()
-	if err := errors.Join(err, machine.ReclaimGroups(e.store.Owner, parents, keep)); err != nil {
+	if err := errors.Join(err, e.store.Settle(), machine.ReclaimGroups(e.store.Owner, parents, keep)); err != nil {
 		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
 	}
 	return nil

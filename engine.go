@@ -92,6 +92,9 @@ func (e *Engine) shutDown() error {
 	e.work.Wait()
 
 	boxes := e.handles()
+	if e.config.Durable && len(boxes) > 0 {
+		e.store.KeepAnchors()
+	}
 	errs := make([]error, len(boxes))
 	var closers sync.WaitGroup
 	for i, box := range boxes {

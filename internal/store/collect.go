@@ -19,6 +19,15 @@ type holds struct {
 	mu     sync.Mutex
 	counts map[inode]int
 	anchor map[inode]string
+	lent   bool // to the next owner
+}
+
+// KeepAnchors leaves every anchor in place from now on, for a successor that will
+// adopt the files.
+func (s *Store) KeepAnchors() {
+	s.holds.mu.Lock()
+	defer s.holds.mu.Unlock()
+	s.holds.lent = true
 }
 
 // hold counts f as a user of named, in place of whatever it used before.
@@ -38,7 +47,7 @@ func (s *Store) hold(f *File, named *os.File) {
 func (s *Store) letGo(key inode) {
 	h, anchor := &s.holds, ""
 	h.mu.Lock()
-	if h.counts[key]--; h.counts[key] == 0 {
+	if h.counts[key]--; h.counts[key] == 0 && !h.lent {
 		anchor = h.anchor[key]
 		delete(h.counts, key)
 		delete(h.anchor, key)

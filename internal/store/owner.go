@@ -64,11 +64,14 @@ func readNotes(f *os.File) ([]string, error) {
 }
 
 // Reclaim removes what dead owners left in the store, once outside has removed
-// what they left elsewhere. Call it before any other use of s.
+// what they left elsewhere. Call it before any other use of s. What a named owner's
+// predecessor left waits for Settle.
 func (s *Store) Reclaim(outside func(owner string, notes []string) error) error {
 	owners, err := s.names(ownersDir)
 	if !strings.HasPrefix(s.Owner, passing) {
-		err = errors.Join(err, s.removeScratch(s.Owner))
+		var failure error
+		s.inherited, failure = s.scratchOf(s.Owner)
+		err = errors.Join(err, failure)
 	}
 	for _, owner := range owners {
 		if owner != s.Owner && strings.HasPrefix(owner, passing) {
@@ -91,18 +94,27 @@ func (s *Store) reclaim(owner string, outside func(string, []string) error) erro
 		return nil
 	}
 	notes, err := readNotes(f)
-	if err := errors.Join(err, outside(owner, notes), s.removeScratch(owner)); err != nil {
+	left, unlisted := s.scratchOf(owner)
+	if err := errors.Join(err, unlisted, outside(owner, notes), s.removeScratch(left)); err != nil {
 		return err
 	}
 	return os.Remove(f.Name())
 }
 
-func (s *Store) removeScratch(owner string) error {
+// Settle removes what a named owner's predecessor left, apart from the last names of
+// the files that have been adopted since.
+func (s *Store) Settle() error { return s.removeScratch(s.inherited) }
+
+func (s *Store) scratchOf(owner string) ([]string, error) {
 	names, err := s.names(scratchDir)
+	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, owner+"-") }), err
+}
+
+func (s *Store) removeScratch(names []string) (err error) {
 	for _, name := range names {
-		if strings.HasPrefix(name, owner+"-") {
-			err = errors.Join(err, s.removeFolder(s.Path(scratchDir, name)))
-		}
+		path := s.Path(scratchDir, name)
+		s.anchorIfHeld(path)
+		err = errors.Join(err, s.removeFolder(path))
 	}
 	return err
 }

@@ -48,6 +48,8 @@ type Store struct {
 	bootID string
 	owner  *os.File
 	holds  holds
+	// inherited names what a predecessor left in scratchDir.
+	inherited []string
 	// Owner names this use of the store. All that it makes outside the store
 	// should start with the name, so that Reclaim can find it.
 	Owner string
