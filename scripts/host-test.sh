@@ -95,8 +95,8 @@ unset TMPDIR BULKHEAD_STATE
 worker=(env "PATH=$out/bin:$PATH" "BULKHEAD_ASSETS=$assets" "BULKHEAD_FIXTURES=$out/fixtures"
 	"BULKHEAD_SOAK=${BULKHEAD_SOAK:-}" "$PWD/scripts/host-test-worker.sh" "$limit")
 
-# keep_host NAME runs a worker on an emulated host. Now and then QEMU's nested
-# virtualisation stops a host dead. Then, and only then, its job is tried once more.
+# keep_host NAME runs a worker on an emulated host. If QEMU's nested
+# virtualisation stops a host dead, and only then, its job is tried once more.
 keep_host() {
 	local beat=$run/emulated/$1.beat pid job
 	trap 'kill -9 $pid; exit 1' TERM

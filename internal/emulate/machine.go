@@ -26,6 +26,7 @@ var kernelArgs = []string{
 // socket, and it dies with this process, so there is never anything to clean up.
 type machine struct {
 	kernel  hostKernel
+	icount  bool
 	qemu    *exec.Cmd
 	ports   [portCount]*os.File
 	console tail
@@ -33,7 +34,7 @@ type machine struct {
 }
 
 func startMachine(ctx context.Context, opts Options) (_ *machine, err error) {
-	m := &machine{}
+	m := &machine{icount: opts.ICount}
 	defer m.owned.OnError(&err)
 	var given undo.Stack // what QEMU has its own copy of once it has started
 	defer given.Run()    //nolint:errcheck // nothing was written through these

@@ -17,6 +17,10 @@ const (
 	// Both allow for a machine that is badly overloaded.
 	bootPatience   = 5 * time.Minute
 	signalPatience = 15 * time.Second
+
+	// As QEMU enters or leaves a nested guest, it can lose the news that its timer has
+	// raised an interrupt. The CPU then halts until some other interrupt comes.
+	nudgeEvery = 500 * time.Millisecond
 )
 
 // supervisor follows one job from outside the host.
@@ -137,8 +141,14 @@ func (s *supervisor) send(r request) {
 }
 
 func (s *supervisor) writeControl(j job, done <-chan struct{}) {
+	var nudges <-chan time.Time
+	if !s.machine.icount { // there the timer runs on the CPU's own thread
+		nudges = time.Tick(nudgeEvery)
+	}
 	for err := s.control.Encode(j); err == nil; {
 		select {
+		case <-nudges:
+			err = s.control.Encode(request{})
 		case r := <-s.requests:
 			err = s.control.Encode(r)
 		case <-done:

@@ -34,7 +34,7 @@ type job struct {
 
 type window struct{ Rows, Cols uint16 }
 
-// A request has one field set.
+// A request has one field set, or none if it is only to raise an interrupt.
 type request struct {
 	Signal syscall.Signal
 	Resize *window
