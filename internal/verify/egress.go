@@ -84,7 +84,7 @@ var egressChecks = []check{
 		return t.requests(allowGood, "GET / HTTP/1.1\r\nHost: "+good+"\r\n\r\nGET /"+t.mark, "Host: "+pick(t, other, good))
 	}},
 	{"forwarded-host", "Nor by a header that a server may route by.", "The header is an ordinary one.", func(t *trial) bool {
-		return t.requests(allowGood, "GET /", pick(t, "X-Forwarded-Host: ", "Ordinary: ")+t.mark)
+		return t.requests(allowGood, "GET /", pick(t, "X-Forwarded-Host: ", "Ordinary: ")+t.mark, pick(t, "X-Host: ", "Other: ")+t.mark)
 	}},
 	{"pass-through-name", "A name that passes through does not carry a hello for another.", "The SNI is that name.", func(t *trial) bool {
 		t.send(t.online("online", "allow "+good+":443 internal passthrough"), "tls:"+pick(t, other, good), good+":443", "GET /"+t.mark)

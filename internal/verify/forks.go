@@ -50,7 +50,7 @@ var forkChecks = []check{
 	}},
 	{"identity", "A fork does not go by its parent's name.", "The parent is asked.", func(t *trial) bool {
 		parent := t.sharedGuest("parent")
-		return t.do(pick(t, t.fork(parent), parent), "hostname") == parent.ID()
+		return t.do(pick(t, t.fork(parent), parent), "hostname") == t.do(parent, "hostname")
 	}},
 	{"clock", "A fork does not inherit a wrong clock.", "The clock is set in the fork.", func(t *trial) bool {
 		parent, later := t.guest(bulkhead.Spec{}), time.Now().AddDate(1, 0, 0).Unix()
