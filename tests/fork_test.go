@@ -209,6 +209,7 @@ func TestManyForksLiveAtOnce(t *testing.T) {
 	shell := snapStartShell(t, parent)
 	shell.ask(t, parent, "word=alive")
 	forks := snapFork(t, parent, rounds(3, 200))
+	t.Log("forked", len(forks))
 	for _, fork := range forks {
 		assert.Equal(t, "alive", shell.ask(t, fork, "echo $word"))
 	}

@@ -20,6 +20,8 @@ import (
 const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init random.trust_bootloader=on " +
 	// Free memory goes back to the host in runs of 256 KiB.
 	"page_reporting.page_reporting_order=6 sysctl.vm.percpu_pagelist_high_fraction=128 " +
+	// Otherwise an idle guest wakes twice a second, to make huge pages that it never uses.
+	"sysctl.vm.compaction_proactiveness=0 " +
 	// Each of these spares a boot milliseconds: of clearing memory, of waiting
 	// for grace periods, and of making files in sysfs that nothing reads.
 	"virtio_blk.queue_depth=16 percpu_alloc=page rodata=off rcupdate.rcu_expedited=1 " +
