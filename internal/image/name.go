@@ -3,6 +3,8 @@ package image
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
+	"strconv"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -55,7 +57,7 @@ func parseReference(s string) (reference, error) {
 		var host string
 		host, rest, _ = strings.Cut(rest, "/")
 		registry, err := name.NewRegistry(host) // resolves the default registry's alias
-		if err != nil || !only(host, alphanumeric+".-:[]") || strings.IndexByte(".-:", host[0]) >= 0 {
+		if err != nil || !validHost(host) {
 			return bad("the registry is not a host with an optional port")
 		}
 		r.host = registry.RegistryStr()
@@ -92,6 +94,22 @@ func (r reference) identifier() string { return cmp.Or(r.digest, r.tag) }
 func startsWithHost(s string) bool {
 	first, _, more := strings.Cut(s, "/")
 	return more && (strings.ContainsAny(first, ".:") || first == "localhost" || first != strings.ToLower(first))
+}
+
+// validHost takes a name, or an IPv6 address in brackets, with an optional port.
+func validHost(s string) bool {
+	if i := strings.LastIndexByte(s, ':'); i > strings.LastIndexByte(s, ']') {
+		if _, err := strconv.ParseUint(s[i+1:], 10, 16); err != nil {
+			return false
+		}
+		s = s[:i]
+	}
+	if inner, ok := strings.CutPrefix(s, "["); ok {
+		inner, closed := strings.CutSuffix(inner, "]")
+		addr, err := netip.ParseAddr(inner)
+		return closed && err == nil && addr.Is6() && addr.Zone() == ""
+	}
+	return only(s, alphanumeric+".-") && s[0] != '.' && s[0] != '-'
 }
 
 func validComponent(s string) bool {

@@ -23,7 +23,8 @@ var (
 	badNames = []string{
 		"", "App", "app:", ":1", "-app", "app:-1", "a b", "a\n", "a/../b", "a//b", "/a", "a/", "a?b", "a___b",
 		"app@sha256:abc", "app@" + strings.ToUpper(someDigest), "https://example.com/app", "user@example.com/app",
-		"example.com#/app", strings.Repeat("a", 256), "a:" + strings.Repeat("1", 129),
+		"example.com#/app", "0::/0", "example.com:/app", "example.com:70000/app", "[example.com]/app", "a[b].com/app",
+		strings.Repeat("a", 256), "a:" + strings.Repeat("1", 129),
 	}
 )
 
