@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"syscall"
@@ -28,6 +29,12 @@ func Isolated(ctx context.Context, config bulkhead.Config, args func(stateDir st
 	if !config.NoCgroups {
 		// This may move processes that the new PID namespace hides. Each check reports a failure.
 		_, _ = cgroups.Open(config.CgroupParent)
+	}
+	// Links to both are made, and guests are told paths under them.
+	for _, dir := range []*string{&config.StateDir, &config.AssetsDir} {
+		if *dir, err = filepath.Abs(*dir); err != nil {
+			return 0, err
+		}
 	}
 	if err := os.MkdirAll(config.StateDir, 0o700); err != nil {
 		return 0, err
