@@ -61,6 +61,9 @@ func (o *orders) receive(fd int) error {
 	o.off = layers(le.Uint32(b[4:]))
 	o.files, o.stdin, o.program = le.Uint32(b[8:]), le.Uint32(b[12:]), le.Uint32(b[16:])
 	o.limits = Limits{OpenFiles: le.Uint64(b[24:]), Threads: le.Uint64(b[32:]), FileSize: le.Uint64(b[40:])}
+	if b[48] > 1 {
+		return fmt.Errorf("the orders have a flag of %d", b[48])
+	}
 	o.outlive = b[48] == 1
 	n := le.Uint32(b[20:])
 	if n > unix.BPF_MAXINSNS {

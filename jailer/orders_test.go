@@ -58,6 +58,7 @@ func TestOrdersArriveWholeOrNotAtAll(t *testing.T) {
 func FuzzOrders(f *testing.F) {
 	f.Add(encode(f, sampleOrders))
 	f.Add(encode(f, orders{}))
+	f.Add(append(encode(f, orders{})[:ordersSize-1], 2))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if o, err := decode(t, b); err == nil {
 			require.True(t, bytes.HasPrefix(b, encode(t, o)))
