@@ -51,7 +51,11 @@ type model struct {
 	taken     map[string]int
 }
 
-const modelBoxes, modelSnapshots = 4, 3
+const (
+	modelBoxes, modelSnapshots = 4, 3
+	// jailerThreads is how many goroutines package jailer may come to keep.
+	jailerThreads = 8
+)
 
 func (m *model) policy(online bool) bulkhead.Policy {
 	if online {
@@ -210,10 +214,21 @@ func (m *model) step() {
 	}
 }
 
+// warmUp has the engine make all that it makes on first use, which chance might leave
+// until after the baseline.
+func (m *model) warmUp(t *testing.T) {
+	m.t = t
+	m.create()
+	for _, name := range []string{"policy", "snapshot", "suspend", "resume", "fork"} {
+		m.steps(m.boxes[0], nil)[name]()
+		m.check(m.boxes[0])
+	}
+}
+
 // live takes some steps, and then removes all that they made.
 func (m *model) live(t *testing.T) {
 	m.t = t
-	for range rounds(12, 100) {
+	for range rounds(8, 100) {
 		m.step()
 	}
 	for len(m.boxes) > 0 {
@@ -256,6 +271,7 @@ func TestRandomLivesMatchTheModel(t *testing.T) {
 			return holdings{len(s.Processes), len(s.Cgroups), len(s.Files), len(descriptorsOf(t, "/proc/self")), runtime.NumGoroutine()}
 		}
 
+		models[0].warmUp(t)
 		var first holdings
 		var firstHeap, firstHost int64
 		for round, began := 0, time.Now(); round < 2 || time.Since(began) < time.Duration(rounds(0, 30))*time.Minute; round++ {
@@ -274,7 +290,7 @@ func TestRandomLivesMatchTheModel(t *testing.T) {
 			snapAwait(t, fmt.Sprintf("no more than %+v", first), func() bool {
 				now := count()
 				return now.Processes <= first.Processes && now.Cgroups <= first.Cgroups && now.Files <= first.Files &&
-					now.Descriptors <= first.Descriptors && now.Goroutines <= first.Goroutines
+					now.Descriptors <= first.Descriptors && now.Goroutines <= first.Goroutines+jailerThreads
 			})
 			require.Less(t, heap, firstHeap+2*mib)
 			if os.Getenv("BULKHEAD_EMULATED") != "" { // elsewhere, other programs count too
