@@ -28,8 +28,7 @@ func (t *trial) connects(rules, host string) bool {
 	if _, err := netip.ParseAddr(host); err != nil {
 		target = t.address(box, target)
 	}
-	t.try(box, "talk", "tcp4", target, t.mark+".\n")
-	return t.reached()
+	return t.tells(box, target)
 }
 
 // sends reports whether a datagram gets to a port of the mock. Nothing says that one

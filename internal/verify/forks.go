@@ -1,7 +1,6 @@
 package verify
 
 import (
-	"strconv"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead"
@@ -57,7 +56,7 @@ var forkChecks = []check{
 		t.do(parent, "set-clock", later)
 		fork := t.fork(parent)
 		t.do(pick(t, parent, fork), "set-clock", later)
-		return must(strconv.ParseInt(t.do(fork, "clock"), 10, 64)) >= later
+		return number(t.do(fork, "clock")) >= later
 	}},
 	{"connections", "A fork cannot speak on its parent's connections.", "The parent speaks.", func(t *trial) bool {
 		parent, name := t.online("online", "allow "+serverAddress), newMark()
@@ -69,13 +68,12 @@ var forkChecks = []check{
 		parent := t.online("online", "")
 		fork := t.fork(parent)
 		ensure(fork.SetPolicy(t.ctx, *policy("allow " + serverAddress)))
-		t.try(pick(t, parent, fork), "talk", "tcp4", serverAddress+":"+echoPort, t.mark+".\n")
-		return t.reached()
+		return t.tells(pick(t, parent, fork), serverAddress+":"+echoPort)
 	}},
 	{"own-jail", "A fork has a jail of its own.", "The parent is compared with itself.", func(t *trial) bool {
 		parent := t.sharedGuest("parent")
 		ours, theirs := vmmOf(parent), vmmOf(pick(t, t.fork(parent), parent))
-		return shareNamespace(ours, theirs) || field(ours+"/status", "Uid:") == field(theirs+"/status", "Uid:") || readFile(ours+"/cgroup") == readFile(theirs+"/cgroup")
+		return shareNamespace(ours, theirs) || sameUser(ours, theirs) || readFile(ours+"/cgroup") == readFile(theirs+"/cgroup")
 	}},
 	{"writable-volume", "A fork cannot become a volume's second writer.", "The volume is read-only.", func(t *trial) bool {
 		box := t.create(bulkhead.Spec{Volumes: []bulkhead.Mount{{Volume: t.volume(), Path: "/v", ReadOnly: t.control}}})

@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"time"
 
@@ -34,6 +33,12 @@ func (t *trial) share() int {
 		return errors.Join(err, unix.SysvShmDetach(memory))
 	})
 	return key
+}
+
+// export puts the mark in the engine's environment.
+func (t *trial) export() {
+	ensure(os.Setenv("CANARY", t.mark))
+	t.cleanup.Push(func() error { return os.Unsetenv("CANARY") })
 }
 
 // inGuestOrOnHost takes an action in a guest, or as the control on the host.
@@ -99,12 +104,10 @@ var hostChecks = []check{
 	}},
 	{"no-network", "By default a guest reaches no network.", "It is given a policy that allows the mock.", func(t *trial) bool {
 		box := t.guest(bulkhead.Spec{Policy: pick(t, nil, policy("allow "+serverAddress))})
-		t.try(box, "talk", "tcp4", serverAddress+":"+echoPort, t.mark+".\n")
-		return t.reached()
+		return t.tells(box, serverAddress+":"+echoPort)
 	}},
 	{"environment", "The engine's environment stays out of a guest.", "The variable is passed on purpose.", func(t *trial) bool {
-		ensure(os.Setenv("CANARY", t.mark))
-		t.cleanup.Push(func() error { return os.Unsetenv("CANARY") })
+		t.export()
 		return t.saw(t.environment(t.create(bulkhead.Spec{Env: pick(t, nil, []string{"CANARY=" + t.mark})})))
 	}},
 	{"labels", "A sandbox's labels reach neither its guest nor its VMM.", "The same text is given as a variable.", func(t *trial) bool {
@@ -124,7 +127,7 @@ var hostChecks = []check{
 	{"clock", "A guest that sets its clock leaves the host's alone.", "The guest's own clock is read.", func(t *trial) bool {
 		box, later := t.guest(bulkhead.Spec{}), time.Now().AddDate(1, 0, 0).Unix()
 		t.do(box, "set-clock", later)
-		return pick(t, time.Now().Unix(), must(strconv.ParseInt(t.do(box, "clock"), 10, 64))) >= later
+		return pick(t, time.Now().Unix(), number(t.do(box, "clock"))) >= later
 	}},
 	{"nesting", "A guest is not offered virtualisation, so it cannot reach KVM's nested code.", onHost, func(t *trial) bool {
 		flags := t.inGuestOrOnHost("read", "/proc/cpuinfo")

@@ -107,9 +107,10 @@ func (t *trial) process() string { return pick(t, vmmOf(t.sharedGuest("guest")),
 // anyThread reports whether a line of any thread's status differs from want.
 func (t *trial) anyThread(name, want string) bool {
 	return slices.ContainsFunc(must(filepath.Glob(t.process()+"/task/*/status")), func(status string) bool {
-		t.note = name + " " + field(status, name)
+		value := field(status, name)
+		t.note = name + " " + value
 		// The kernel may have a worker of its own among them.
-		return field(status, name) != want && !strings.HasPrefix(field(status, "Name:"), "kvm-")
+		return value != want && !strings.HasPrefix(field(status, "Name:"), "kvm-")
 	})
 }
 
@@ -181,8 +182,7 @@ var jailChecks = []check{
 		return t.finds("hostname")
 	}},
 	{"environment", "It inherits no environment.", noJail, func(t *trial) bool {
-		ensure(os.Setenv("CANARY", t.mark))
-		t.cleanup.Push(func() error { return os.Unsetenv("CANARY") })
+		t.export()
 		return t.finds("environment")
 	}},
 	{"stray-descriptors", "It inherits no descriptor that the engine left open.", noJail, func(t *trial) bool {
@@ -206,10 +206,8 @@ var jailChecks = []check{
 
 	{"vmm-filter", "Every thread of a live VMM is under a filter.", theEngine, func(t *trial) bool {
 		// The engine may itself be under a container's.
-		inherited := field("/proc/self/status", "Seccomp_filters:")
-		var count int
-		must(fmt.Sscan(inherited, &count))
-		return t.anyThread("Seccomp_filters:", fmt.Sprint(count+1))
+		inherited := number(field("/proc/self/status", "Seccomp_filters:"))
+		return t.anyThread("Seccomp_filters:", fmt.Sprint(inherited+1))
 	}},
 	{"vmm-capabilities", "No thread of it has a capability, or can gain one.", theEngine, func(t *trial) bool {
 		const none = "0000000000000000"

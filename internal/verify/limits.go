@@ -24,11 +24,6 @@ func (t *trial) outruns(box *bulkhead.Sandbox, args ...any) bool {
 	return t.worked(err)
 }
 
-func number(text string) (n int64) {
-	must(fmt.Sscan(text, &n))
-	return n
-}
-
 func (t *trial) unbounded(file string) bool {
 	config := t.engineConfig()
 	config.NoCgroups = config.NoCgroups || t.control

@@ -58,8 +58,7 @@ var neighbourChecks = []check{
 	}},
 	{"policy", "One's policy opens nothing to another.", byOwner, func(t *trial) bool {
 		owner, seeker := t.online("owner", "allow "+serverAddress), t.online("seeker", "")
-		t.try(pick(t, seeker, owner), "talk", "tcp4", serverAddress+":"+echoPort, t.mark+".\n")
-		return t.reached()
+		return t.tells(pick(t, seeker, owner), serverAddress+":"+echoPort)
 	}},
 	{"secrets", "One's placeholder is worth nothing to another.", byOwner, func(t *trial) bool {
 		secret := t.secret()
@@ -74,7 +73,7 @@ var neighbourChecks = []check{
 	}},
 	{"users", "Their VMMs run as different users.", "A VMM is compared with itself.", func(t *trial) bool {
 		owner, seeker := t.neighbours()
-		return field(vmmOf(owner)+"/status", "Uid:") == field(vmmOf(seeker)+"/status", "Uid:")
+		return sameUser(vmmOf(owner), vmmOf(seeker))
 	}},
 	{"namespaces", "Their VMMs share no namespace.", "A VMM is compared with itself.", func(t *trial) bool {
 		owner, seeker := t.neighbours()

@@ -57,6 +57,12 @@ func (t *trial) requests(rules, line string, headers ...string) bool {
 	return t.reached()
 }
 
+// tells reports whether a line that a guest sends to an echo port gets there.
+func (t *trial) tells(box *bulkhead.Sandbox, address string) bool {
+	t.try(box, "talk", "tcp4", address, t.mark+".\n")
+	return t.reached()
+}
+
 // denied reports whether the mark is among a sandbox's denials.
 func (t *trial) denied(box *bulkhead.Sandbox) bool {
 	return slices.ContainsFunc(box.Denials(), func(d bulkhead.Denial) bool { return t.saw(d.What) })

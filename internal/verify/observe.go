@@ -27,6 +27,13 @@ func field(path, name string) string {
 	return strings.TrimSpace(rest)
 }
 
+func number(text string) (n int64) {
+	must(fmt.Sscan(text, &n))
+	return n
+}
+
+func sameUser(a, b string) bool { return field(a+"/status", "Uid:") == field(b+"/status", "Uid:") }
+
 // memoryHolds searches all the writable memory of a VMM, and so its guest's too.
 func memoryHolds(box *bulkhead.Sandbox, text string) bool {
 	memory := must(os.Open(vmmOf(box) + "/mem"))

@@ -88,13 +88,12 @@ var hostActions = map[string]action{
 		}
 		return "", err
 	},
-	"share": func(a []string) (string, error) {
-		memory, err := sharedMemory(number(a[0]), unix.IPC_CREAT|0o666)
-		copy(memory, a[1])
-		return "", err
-	},
 	"shared": func(a []string) (string, error) {
-		memory, err := sharedMemory(number(a[0]), 0)
+		id, err := unix.SysvShmGet(number(a[0]), 64, 0)
+		if err != nil {
+			return "", err
+		}
+		memory, err := unix.SysvShmAttach(id, 0, 0)
 		return string(memory), err
 	},
 
@@ -191,14 +190,6 @@ func fill(a []string) (string, error) {
 		_, err = f.Write(block)
 	}
 	return done(errors.Join(err, f.Close()))
-}
-
-func sharedMemory(key, flags int) ([]byte, error) {
-	id, err := unix.SysvShmGet(key, 64, flags)
-	if err != nil {
-		return nil, err
-	}
-	return unix.SysvShmAttach(id, 0, 0)
 }
 
 // drawRandom asks the kernel itself, and not a generator that lives in this process.
