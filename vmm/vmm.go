@@ -85,11 +85,11 @@ type Machine struct {
 
 // New makes a machine.
 func New(c Config) (_ *Machine, err error) {
-	switch {
+	switch err := checkMemory(c.Memory); {
 	case c.CPUs < 1 || c.CPUs > MaxCPUs:
 		return nil, fmt.Errorf("%d vCPUs: use 1 to %d", c.CPUs, MaxCPUs)
-	case checkMemory(c.Memory) != nil:
-		return nil, checkMemory(c.Memory)
+	case err != nil:
+		return nil, err
 	case c.RAM != nil && c.RAM.memory.size() != c.Memory:
 		return nil, fmt.Errorf("RAM of %d bytes for a machine with %d", c.RAM.memory.size(), c.Memory)
 	case len(c.Devices) > MaxDevices:
