@@ -202,7 +202,7 @@ type outputError struct{ error }
 func (e outputError) Unwrap() error { return e.error }
 
 func (c *Cmd) receive() error {
-	exit, err := receiveOutput(c.call, func(kind protocol.Kind, data []byte) error {
+	exit, err := c.call.ReceiveOutput(func(kind protocol.Kind, data []byte) error {
 		w := c.Stdout
 		if kind == protocol.Stderr {
 			w = c.Stderr
@@ -218,33 +218,12 @@ func (c *Cmd) receive() error {
 		}
 		return nil
 	})
-	if err != nil {
+	if _, ours := errors.AsType[outputError](err); ours {
 		return err
+	} else if err != nil {
+		return c.call.Explain(err)
 	}
 	return exitError(exit)
-}
-
-// receiveOutput passes a process's output to use, until it exits.
-func receiveOutput(call *machine.Call, use func(protocol.Kind, []byte) error) (*protocol.Exit, error) {
-	for {
-		var reply protocol.Reply
-		var useErr error
-		kind, n, err := call.Next()
-		switch {
-		case err != nil:
-		case kind == protocol.Message:
-			if err = call.ReadMessage(n, &reply); err == nil && reply.Exit == nil {
-				err = errMalformed
-			}
-		case kind == protocol.End:
-			err = errMalformed
-		default:
-			err = call.ReadData(n, func(data []byte) { useErr = use(kind, data) })
-		}
-		if err != nil || useErr != nil || reply.Exit != nil {
-			return reply.Exit, cmp.Or(useErr, call.Explain(err))
-		}
-	}
 }
 
 // supervise decides how the command ends. It never waits long for a writer or a

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
 
@@ -232,6 +233,7 @@ func (s *Sandbox) shelve(ctx context.Context, state State, r *run) error {
 		}
 		return fmt.Errorf("suspend the sandbox: %w", err)
 	}
+	phase.End(ctx, "store")
 	s.enter(Suspended, nil)
 	r.Kill(errSuspended)
 	return errors.Join(r.close(), s.record(nil, false))

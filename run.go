@@ -10,6 +10,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 )
@@ -60,6 +61,7 @@ func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFi
 		}
 		cleanup.Close(r.network)
 	}
+	phase.End(ctx, "engine")
 	if r.Machine, err = host.Start(ctx, options); err != nil {
 		return nil, err
 	}

@@ -67,7 +67,8 @@ func rehearse(ctx context.Context, r *run) error {
 	}
 	defer call.Close()
 	if _, err = call.Reply(); err == nil {
-		_, err = receiveOutput(call, func(protocol.Kind, []byte) error { return nil })
+		_, err = call.ReceiveOutput(func(protocol.Kind, []byte) error { return nil })
+		err = call.Explain(err)
 	}
 	return err
 }

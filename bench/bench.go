@@ -1,6 +1,6 @@
-// Package bench measures Bulkhead through its public API, with the jail on. It
-// runs unchanged on hardware and in the emulated host, and says which it was.
-// docs/performance.md gives each method.
+// Package bench measures Bulkhead with the jail on, and other VMMs on the same guest.
+// It runs unchanged on hardware and in the emulated host, and says which it was.
+// docs/benchmarks.md gives each method.
 package bench
 
 import (
@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"time"
@@ -21,35 +20,58 @@ import (
 const (
 	mib        = 1 << 20
 	maxSamples = 10_000
+	maxRetries = 1000
+	maxCrowd   = 10_000
 )
 
 // Options says what to measure.
 type Options struct {
 	// Config is the engine's. The benchmarks work in a folder of their own under
-	// its StateDir, and set Spares themselves.
+	// its StateDir, and set Spares themselves. Its Timeout bounds each step.
 	Config bulkhead.Config
 	// Only selects groups by name. Nil selects all.
 	Only *regexp.Regexp
 	// Samples is how many to take of each figure, up to 10,000. The default is 10.
 	Samples int
-	// Clock names the clock, if it is not the wall clock of real hardware.
+	// Crowd is how many sandboxes the group "density" keeps alive, from 10 to
+	// 10,000. The default is 200.
+	Crowd int
+	// Retries is how often a group that fails may start again, up to 1,000. It keeps
+	// the samples that it has, and the report notes each failure.
+	Retries int
+
+	// Firecracker is the path of that program, and FirecrackerJailer that of its
+	// jailer. Each is measured if it is named. QEMU is, if it is in PATH.
+	Firecracker, FirecrackerJailer string
+	// Python is a root disk, or else an image, that has python3. Without one the group
+	// "python" is left out.
+	Python string
+
+	// Clock names the clock of an emulated host. Leave it empty on hardware.
 	Clock string
 	// Progress, if set, gets a line for each group.
 	Progress io.Writer
 }
 
-var groups = []struct {
+type group struct {
 	name string
 	run  func(*session) error
-}{
+}
+
+var groups = []group{
 	{"boot", measureBoot},
 	{"create", measureCreate},
 	{"command", measureCommand},
+	{"python", measurePython},
 	{"fork", measureFork},
 	{"snapshot", measureSnapshot},
+	{"rate", measureRate},
 	{"memory", measureMemory},
+	{"density", measureDensity},
 	{"throughput", measureThroughput},
 	{"network", measureNetwork},
+	{"gateway", measureGateway},
+	{"cpu", measureCPU},
 }
 
 // Groups lists the names that Options.Only can select.
@@ -60,25 +82,37 @@ func Groups() (names []string) {
 	return names
 }
 
-// session is one group's run.
-type session struct {
-	ctx     context.Context
-	options *Options
-	report  *Report
-	engines []*bulkhead.Engine
-}
-
-// Run takes the measurements.
-func Run(ctx context.Context, o Options) (_ *Report, err error) {
-	if o.Samples < 0 || o.Samples > maxSamples {
-		return nil, fmt.Errorf("%d samples: take 1 to %d", o.Samples, maxSamples)
-	}
-	if o.Only != nil && !slices.ContainsFunc(Groups(), o.Only.MatchString) {
-		return nil, fmt.Errorf("%q matches none of the groups %v", o.Only, Groups())
-	}
-	o.Samples = cmp.Or(o.Samples, 10)
+func (o *Options) settle() error {
+	o.Samples, o.Crowd, o.Progress = cmp.Or(o.Samples, 10), cmp.Or(o.Crowd, 200), cmp.Or(o.Progress, io.Discard)
+	o.Config.Timeout = cmp.Or(o.Config.Timeout, time.Minute)
 	if o.Config.AssetsDir == "" {
 		o.Config.AssetsDir = bulkhead.DefaultAssetsDir()
+	}
+	switch {
+	case o.Samples < 1 || o.Samples > maxSamples:
+		return fmt.Errorf("%d samples: take 1 to %d", o.Samples, maxSamples)
+	case o.Crowd < fewCopies || o.Crowd > maxCrowd:
+		return fmt.Errorf("a crowd of %d: use %d to %d", o.Crowd, fewCopies, maxCrowd)
+	case o.Retries < 0 || o.Retries > maxRetries:
+		return fmt.Errorf("%d retries: allow 0 to %d", o.Retries, maxRetries)
+	case o.Only != nil && !slices.ContainsFunc(Groups(), o.Only.MatchString):
+		return fmt.Errorf("%q matches none of the groups %v", o.Only, Groups())
+	case o.FirecrackerJailer != "" && o.Firecracker == "":
+		return errors.New("a jailer needs its Firecracker to be named too")
+	}
+	return nil
+}
+
+// Run takes the measurements. If a group fails, it returns those that it has
+// along with the error.
+func Run(ctx context.Context, o Options) (_ *Report, err error) {
+	if err := o.settle(); err != nil {
+		return nil, err
+	}
+	run := &run{options: &o}
+	notes, err := run.findPeers(ctx)
+	if err != nil {
+		return nil, err
 	}
 	parent := cmp.Or(o.Config.StateDir, bulkhead.DefaultStateDir)
 	if err := os.MkdirAll(parent, 0o700); err != nil {
@@ -89,99 +123,41 @@ func Run(ctx context.Context, o Options) (_ *Report, err error) {
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(o.Config.StateDir)) }()
 
-	report := newReport(&o)
+	run.report = &Report{Version: reportVersion, Date: time.Now().UTC(), Machine: describeMachine(&o), Peers: run.versions, Notes: notes}
+	if run.counters, err = openCounters(); err != nil {
+		run.report.note("VM exits and faults were not counted: " + err.Error())
+	}
+	defer run.counters.close()
 	for _, g := range groups {
 		if o.Only != nil && !o.Only.MatchString(g.name) {
 			continue
 		}
-		if o.Progress != nil {
-			fmt.Fprintln(o.Progress, "Measuring:", g.name)
-		}
-		s := &session{ctx: ctx, options: &o, report: report}
-		err := g.run(s)
-		for _, engine := range s.engines {
-			err = errors.Join(err, engine.Close())
-		}
-		if err != nil {
-			return nil, fmt.Errorf("measure %s: %w", g.name, err)
+		if err := run.measure(ctx, g); err != nil {
+			run.report.note(fmt.Sprintf("The group %s failed, and the run ended there: %.300v", g.name, err))
+			return run.report, fmt.Errorf("measure %s: %w", g.name, err)
 		}
 	}
-	return report, nil
+	return run.report, nil
 }
 
-// open opens an engine that lasts as long as the group.
-func (s *session) open(spares bool, upstream bulkhead.Upstream) (*bulkhead.Engine, error) {
-	config := s.options.Config
-	if config.Spares, config.Upstream = -1, upstream; spares {
-		config.Spares = 1
-	}
-	engine, err := bulkhead.Open(config)
-	if err == nil {
-		s.engines = append(s.engines, engine)
-	}
-	return engine, err
+// run is what all groups share.
+type run struct {
+	options  *Options
+	report   *Report
+	counters *counters
+	peers
 }
 
-func (s *session) asset(name string) string { return filepath.Join(s.options.Config.AssetsDir, name) }
-
-// spec is a guest of one vCPU whose root has /echo and /load.
-func (s *session) spec(memory int64) bulkhead.Spec {
-	return bulkhead.Spec{RootFS: s.asset("bench.erofs"), Memory: memory * mib}
-}
-
-// sandbox makes one on an engine of its own.
-func (s *session) sandbox(spec bulkhead.Spec, upstream bulkhead.Upstream) (*bulkhead.Sandbox, error) {
-	engine, err := s.open(false, upstream)
-	if err != nil {
-		return nil, err
-	}
-	return engine.Create(s.ctx, spec)
-}
-
-// trial takes one sample of a figure.
-type trial struct {
-	name, unit string
-	take       func() (float64, error)
-}
-
-// sample takes turns among trials, so that drift reaches all alike. The first
-// round fills caches and is not counted.
-func (s *session) sample(trials ...trial) error {
-	for round := range s.options.Samples + 1 {
-		for _, t := range trials {
-			// What the last sample left to the kernel must not land in this one.
-			select {
-			case <-time.After(30 * time.Millisecond):
-			case <-s.ctx.Done():
-				return context.Cause(s.ctx)
-			}
-			value, err := t.take()
-			if err != nil {
-				return fmt.Errorf("%s: %w", t.name, err)
-			}
-			if round > 0 {
-				s.report.add(t.name, t.unit, value)
-			}
+func (r *run) measure(ctx context.Context, g group) error {
+	for retries := 0; ; retries++ {
+		fmt.Fprintln(r.options.Progress, "Measuring:", g.name)
+		s := r.newSession(ctx)
+		err := s.end(g.run(s))
+		if err == nil || retries == r.options.Retries || ctx.Err() != nil {
+			return err
 		}
+		note := fmt.Sprintf("The group %s started again after this: %.200v", g.name, err)
+		fmt.Fprintln(r.options.Progress, note)
+		r.report.Notes = append(r.report.Notes, note)
 	}
-	return nil
-}
-
-func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
-
-// timed is a trial of how long f takes.
-func timed(name string, f func() error) trial {
-	return trial{name, "ms", func() (float64, error) {
-		start := time.Now()
-		err := f()
-		return milliseconds(time.Since(start)), err
-	}}
-}
-
-// rate is a trial of how many units a second f gets through, if it does amount.
-func rate(name, unit string, amount float64, f func() error) trial {
-	return trial{name, unit, func() (float64, error) {
-		ms, err := timed(name, f).take()
-		return amount / ms * 1000, err
-	}}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func TestPercentilesAreSamplesByNearestRank(t *testing.T) {
-	r := Result{Samples: []float64{9, 1, 8, 2, 7, 3, 6, 4, 10, 5}}
+	r := Series{Samples: []float64{9, 1, 8, 2, 7, 3, 6, 4, 10, 5}}
 	assert.Equal(t, []float64{1, 5, 9, 10}, []float64{r.Percentile(0), r.Percentile(50), r.Percentile(90), r.Percentile(99)})
 }
 

@@ -1,63 +1,52 @@
 package bench
 
 import (
-	"bufio"
-	"bytes"
+	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
 )
 
-const greeting = "ready"
-
-// firstOutput notes when it is first written to.
-type firstOutput struct {
-	at   time.Time
-	text []byte
-}
-
-func (w *firstOutput) Write(p []byte) (int, error) {
-	if w.at.IsZero() {
-		w.at = time.Now()
-	}
-	w.text = append(w.text, p...)
-	return len(p), nil
-}
-
-// echo returns when its output arrived.
-func (s *session) echo(box *bulkhead.Sandbox) (time.Time, error) {
-	var out firstOutput
-	cmd := box.Command(s.ctx, "/echo", greeting)
-	cmd.Stdout = &out
-	err := cmd.Run()
-	if err == nil && string(out.text) != greeting+"\n" {
-		err = fmt.Errorf("echo printed %q", out.text)
-	}
-	return out.at, err
-}
-
-// start is a trial from the call of Create to the first output of echo.
-func (s *session) start(name string, engine *bulkhead.Engine, spec bulkhead.Spec) trial {
-	return trial{name, "ms", func() (float64, error) {
+// create is a trial from the call of Create to the first output of a command.
+func (s *session) create(name string, engine *bulkhead.Engine, spec bulkhead.Spec, command []string) trial {
+	return trial{name, "ms", func(m *sample) error {
 		if err := engine.Warm(s.ctx, spec); err != nil {
-			return 0, err
+			return err
 		}
 		time.Sleep(10 * time.Millisecond) // for a new spare to fall idle
-		began := time.Now()
-		box, err := engine.Create(s.ctx, spec)
+		ctx := m.start()
+		box, err := engine.Create(ctx, spec)
 		if err != nil {
-			return 0, err
+			return err
 		}
-		at, err := s.echo(box)
-		return milliseconds(at.Sub(began)), errors.Join(err, box.Close())
+		at, err := greet(ctx, sandbox{box}, command)
+		m.stop("command", at)
+		return errors.Join(err, box.Close())
+	}}
+}
+
+// launch is a trial from the start of a peer's process to the first output of echo.
+func (s *session) launch(group string, vmm peer.VMM, shape peer.Shape) trial {
+	return trial{group + "/vmm=" + vmm.Name(), "ms", func(m *sample) (err error) {
+		g, err := s.stage(vmm, shape)
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, g.Close()) }()
+		ctx := m.start()
+		if err := g.Start(ctx); err != nil {
+			return err
+		}
+		at, err := greet(ctx, agent(g.Dial), echo)
+		m.stop("command", at)
+		return err
 	}}
 }
 
@@ -66,17 +55,15 @@ func measureBoot(s *session) error {
 	if err != nil {
 		return err
 	}
-	small := s.spec(128)
+	small := s.spec(guestMiB)
 	small.Cold = true
 	large := small
 	if large.RootFS, err = s.paddedRoot(16 << 30); err != nil {
 		return err
 	}
-	trials := []trial{s.start("boot/cold", engine, small), s.start("boot/cold/root=16GiB", engine, large)}
-	if qemu, err := exec.LookPath("qemu-system-x86_64"); err == nil {
-		trials = append(trials, trial{"boot/qemu-microvm", "ms", func() (float64, error) { return s.bootQEMU(qemu) }})
-	} else {
-		s.report.Notes = append(s.report.Notes, "QEMU was not measured: "+err.Error())
+	trials := []trial{s.create("boot/vmm=bulkhead", engine, small, echo), s.create("boot/vmm=bulkhead/root=16GiB", engine, large, echo)}
+	for _, vmm := range s.starters {
+		trials = append(trials, s.launch("boot", vmm, peer.Shape{}))
 	}
 	return s.sample(trials...)
 }
@@ -91,70 +78,140 @@ func (s *session) paddedRoot(size int64) (string, error) {
 	return path, errors.Join(os.WriteFile(path, disk, 0o600), os.Truncate(path, size))
 }
 
-// bootQEMU times the same kernel from QEMU's start to the output of echo as init,
-// on the leanest machine that its documentation describes. It has no jail, agent
-// or writable disk to set up.
-func (s *session) bootQEMU(qemu string) (float64, error) {
-	arguments := "console=ttyS0 reboot=t panic=-1 no_timer_check tsc=reliable swiotlb=noforce noreplace-smp " +
-		machine.KernelArguments + " init=/echo " + greeting // Linux passes an unknown word on to init
-	cmd := exec.CommandContext(s.ctx, qemu, "-M", "microvm,x-option-roms=off,pit=off,pic=off,rtc=off,acpi=off",
-		"-enable-kvm", "-cpu", "host,kvm-pv-eoi=off", "-m", "128m", "-smp", "1", "-nodefaults", "-no-user-config", "-display", "none",
-		"-no-reboot", "-serial", "stdio", "-kernel", s.asset("vmlinux"), "-append", arguments,
-		"-drive", "id=root,if=none,format=raw,readonly=on,file="+strings.ReplaceAll(s.asset("bench.erofs"), ",", ",,"),
-		"-device", "virtio-blk-device,drive=root")
-	var log bytes.Buffer
-	cmd.Stderr = &log
-	console, err := cmd.StdoutPipe()
-	if err != nil {
-		return 0, err
+// engines returns one that keeps a spare jail, and one that does not.
+func (s *session) engines() (ready, bare *bulkhead.Engine, err error) {
+	if ready, err = s.open(true, bulkhead.Upstream{}); err == nil {
+		bare, err = s.open(false, bulkhead.Upstream{})
 	}
-	began := time.Now()
-	if err := cmd.Start(); err != nil {
-		return 0, err
-	}
-	timeout := time.AfterFunc(10*time.Second, func() { _ = cmd.Process.Kill() })
-	var took time.Duration
-	var seen bytes.Buffer
-	for lines := bufio.NewScanner(io.TeeReader(console, &seen)); took == 0 && lines.Scan(); {
-		if strings.HasPrefix(lines.Text(), greeting) {
-			took = time.Since(began)
-		}
-	}
-	timeout.Stop()
-	_, _ = cmd.Process.Kill(), cmd.Wait() // only its output matters
-	if took == 0 {
-		return 0, fmt.Errorf("QEMU's guest did not reach init: %s%s", &log, &seen)
-	}
-	return milliseconds(took), nil
+	return ready, bare, err
 }
 
 func measureCreate(s *session) error {
-	ready, err := s.open(true, bulkhead.Upstream{})
+	ready, bare, err := s.engines()
 	if err != nil {
 		return err
 	}
-	bare, err := s.open(false, bulkhead.Upstream{})
-	if err != nil {
-		return err
-	}
-	online := s.spec(128)
+	online := s.spec(guestMiB)
 	online.Policy = &bulkhead.Policy{Allow: []bulkhead.Rule{{Host: "example.com"}, {Host: "*.example.com"}}}
-	return s.sample(
-		s.start("create/spare", ready, s.spec(128)),
-		s.start("create/no-spare", bare, s.spec(128)),
-		s.start("create/spare/network", ready, online),
-		s.start("create/spare/memory=256MiB", ready, s.spec(256)),
-		s.start("create/spare/memory=2GiB", ready, s.spec(2048)),
-	)
+	trials := []trial{
+		s.create("create/vmm=bulkhead/spare", ready, s.spec(guestMiB), echo),
+		s.create("create/vmm=bulkhead/spare/network", ready, online, echo),
+		s.create("create/vmm=bulkhead/spare/memory=256MiB", ready, s.spec(256), echo),
+		s.create("create/vmm=bulkhead/spare/memory=2GiB", ready, s.spec(2048), echo),
+		s.create("create/vmm=bulkhead", bare, s.spec(guestMiB), echo),
+	}
+	for _, vmm := range s.starters {
+		template, err := s.peerTemplate(vmm)
+		if err != nil {
+			return err
+		}
+		trials = append(trials, s.launch("create", vmm, peer.Shape{From: template}))
+	}
+	return s.sample(trials...)
+}
+
+// roundTrip is a trial of a command in a running guest, from its start to its exit.
+func roundTrip(name string, g guest, command []string) trial {
+	return trial{name, "ms", func(m *sample) error {
+		return m.time("", func(ctx context.Context) error {
+			_, err := greet(ctx, g, command)
+			return err
+		})
+	}}
 }
 
 func measureCommand(s *session) error {
-	box, err := s.sandbox(s.spec(128), bulkhead.Upstream{})
+	all, err := s.contenders()
 	if err != nil {
 		return err
 	}
-	return s.sample(timed("command/round-trip", func() error {
-		_, err := s.echo(box)
+	var trials []trial
+	for _, c := range all {
+		trials = append(trials, roundTrip("command/vmm="+c.name, c, echo))
+	}
+	return s.sample(trials...)
+}
+
+func measurePython(s *session) error {
+	spec := bulkhead.Spec{Image: s.options.Python, Memory: 256 * mib, Progress: func(bulkhead.ImageProgress) { s.alive() }}
+	if spec.Image == "" {
+		s.report.note("Python was not measured, since no root or image was named.")
+		return nil
+	}
+	if info, err := os.Stat(spec.Image); err == nil && info.Mode().IsRegular() {
+		spec.RootFS, spec.Image = spec.Image, ""
+	}
+	ready, bare, err := s.engines()
+	if err != nil {
 		return err
-	}))
+	}
+	python := []string{"python3", "-c", "print('" + greeting + "')"}
+	box, err := bare.Create(s.ctx, spec)
+	if err != nil {
+		return err
+	}
+	if _, err := greet(s.ctx, sandbox{box}, python); err != nil {
+		return err
+	}
+	s.alive()
+	warmed, err := box.Snapshot(s.ctx, bulkhead.SnapshotOptions{})
+	if err != nil {
+		return err
+	}
+	return s.sample(
+		s.create("python/from=template", ready, spec, python),
+		s.create("python/from=snapshot", ready, bulkhead.Spec{Snapshot: warmed.Name}, python),
+		roundTrip("python/again", sandbox{box}, python),
+	)
+}
+
+// measureRate has no spares, which only move work to when the host is idle.
+func measureRate(s *session) error {
+	engine, err := s.open(false, bulkhead.Upstream{})
+	if err == nil {
+		err = engine.Warm(s.ctx, s.spec(guestMiB))
+	}
+	if err != nil {
+		return err
+	}
+	var trials []trial
+	for _, atOnce := range []int{1, 10, 50} {
+		boxes := make([]*bulkhead.Sandbox, max(atOnce, 10))
+		t := rate(fmt.Sprint("rate/at-once=", atOnce), "creates/s", float64(len(boxes)), func() error {
+			var creates errgroup.Group
+			creates.SetLimit(atOnce)
+			for i := range boxes {
+				creates.Go(func() (err error) { boxes[i], err = s.usedCopy(engine); return err })
+			}
+			return creates.Wait()
+		})
+		trials = append(trials, trial{t.name, t.unit, func(m *sample) error {
+			if err := t.take(m); err != nil {
+				return err
+			}
+			for _, count := range m.counts {
+				count.Samples[0] /= float64(len(boxes))
+			}
+			return s.closeAll(boxes)
+		}})
+	}
+	return s.sample(trials...)
+}
+
+// usedCopy returns a sandbox from the template that has run echo.
+func (s *session) usedCopy(engine *bulkhead.Engine) (*bulkhead.Sandbox, error) {
+	defer s.alive()
+	box, err := engine.Create(s.ctx, s.spec(guestMiB))
+	if err == nil {
+		_, err = greet(s.ctx, sandbox{box}, echo)
+	}
+	return box, err
+}
+
+func (s *session) closeAll(boxes []*bulkhead.Sandbox) error {
+	var closes errgroup.Group
+	for _, box := range boxes {
+		closes.Go(func() error { defer s.alive(); return box.Close() })
+	}
+	return closes.Wait()
 }

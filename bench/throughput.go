@@ -1,96 +1,124 @@
 package bench
 
 import (
-	"bytes"
 	"context"
-	"encoding/pem"
-	"fmt"
+	"errors"
 	"net"
-	"net/http"
-	"net/http/httptest"
-	"net/netip"
-	"strconv"
+	"path/filepath"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
+	"github.com/bulkhead-vm/bulkhead/bench/internal/work"
+	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
-const (
-	transferMiB = 8
-	connections = 20
-)
+const transferMiB = 8
 
-// load returns a function that runs /load, with stdin as its input.
-func (s *session) load(box *bulkhead.Sandbox, stdin []byte, name string, count int, arg string) func() error {
-	return func() error {
-		var log bytes.Buffer
-		cmd := box.Command(s.ctx, "/load", name, strconv.Itoa(count), arg)
-		cmd.Stdin, cmd.Stderr = bytes.NewReader(stdin), &log
-		if err := cmd.Run(); err != nil {
-			return fmt.Errorf("%w: %q", err, &log)
-		}
-		return nil
-	}
+func transfer(name, vmm string, w *worker, task, arg string) trial {
+	return rate(name+"/vmm="+vmm, "MiB/s", transferMiB, w.task(task, transferMiB, arg))
 }
 
 func measureThroughput(s *session) error {
-	box, err := s.sandbox(s.spec(128), bulkhead.Upstream{})
+	all, err := s.contenders()
 	if err != nil {
 		return err
 	}
-	return s.sample(
-		rate("throughput/stdin", "MiB/s", transferMiB, s.load(box, make([]byte, transferMiB*mib), "drain", 0, "")),
-		rate("throughput/stdout", "MiB/s", transferMiB, s.load(box, nil, "send", transferMiB, "")),
-		rate("throughput/disk-write", "MiB/s", transferMiB, s.load(box, nil, "write", transferMiB, "/file")),
-		rate("throughput/disk-read", "MiB/s", transferMiB, s.load(box, nil, "read", 0, "/file")),
-	)
-}
-
-// loopback resolves every name to this host.
-type loopback struct{}
-
-func (loopback) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
-	return []netip.Addr{netip.MustParseAddr("127.0.0.1")}, nil
-}
-
-// measureNetwork fetches from its own servers on loopback, through the gateway.
-func measureNetwork(s *session) error {
-	body := make([]byte, transferMiB*mib)
-	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/large" {
-			w.Header().Set("Content-Length", strconv.Itoa(len(body)))
-			_, _ = w.Write(body) // the guest notices if it is cut short
-		}
-	})
-	plain, secure := httptest.NewServer(handler), httptest.NewTLSServer(handler)
-	defer plain.Close()
-	defer secure.Close()
-
-	spec := s.spec(128)
-	spec.Policy = &bulkhead.Policy{}
-	urls := map[string]string{}
-	for scheme, server := range map[string]*httptest.Server{"http": plain, "https": secure} {
-		port := server.Listener.Addr().(*net.TCPAddr).Port
-		// The name is the one in the server's certificate.
-		urls[scheme] = fmt.Sprintf("%s://example.com:%d", scheme, port)
-		for _, host := range []string{"example.com", "127.0.0.1"} {
-			rule, err := bulkhead.ParseAllow(fmt.Sprintf("%s:%d", host, port))
-			if err != nil {
-				return err
-			}
-			spec.Policy.Allow = append(spec.Policy.Allow, rule)
-		}
-	}
-	box, err := s.sandbox(spec, bulkhead.Upstream{
-		Resolver: loopback{}, RootCAs: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}),
-	})
-	if err != nil {
-		return err
+	var workers []*worker
+	for _, c := range all {
+		workers = append(workers, s.startWorker(c))
 	}
 	var trials []trial
-	for _, scheme := range []string{"http", "https"} {
-		trials = append(trials,
-			rate("network/download/"+scheme, "MiB/s", transferMiB, s.load(box, nil, "get", 1, urls[scheme]+"/large")),
-			rate("network/connections/"+scheme, "conn/s", connections, s.load(box, nil, "get", connections, urls[scheme])))
+	for _, t := range [][3]string{{"block-write", "write", "/file"}, {"block-read", "read", "/file"}, {"vsock-in", "drain"}, {"vsock-out", "send"}} {
+		for i, c := range all {
+			trials = append(trials, transfer("throughput/"+t[0], c.name, workers[i], t[1], t[2]))
+		}
 	}
 	return s.sample(trials...)
+}
+
+// measureNetwork compares the devices alone, each on a bare tap.
+func measureNetwork(s *session) error {
+	var in, out []trial
+	add := func(name string, start func(*peer.Link) (guest, error)) error {
+		link, err := peer.NewLink()
+		if err != nil {
+			return err
+		}
+		s.cleanup.Close(link)
+		go work.Answer(link.Listener)
+		g, err := start(link)
+		if err != nil {
+			return err
+		}
+		w, address := s.startWorker(g), link.Listener.Addr().String()
+		in, out = append(in, transfer("network/in", name, w, "fetch", address)), append(out, transfer("network/out", name, w, "upload", address))
+		return nil
+	}
+	if err := add("bulkhead", s.bootOnLink); err != nil {
+		return err
+	}
+	for _, vmm := range s.plain {
+		err := add(vmm.Name(), func(link *peer.Link) (guest, error) {
+			g, err := s.startPeer(vmm, peer.Shape{Link: link})
+			return agent(g.Dial), err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return s.sample(append(in, out...)...)
+}
+
+// bootOnLink starts a jailed VMM below the engine, which would put its gateway on the tap.
+func (s *session) bootOnLink(link *peer.Link) (_ guest, err error) {
+	c := &s.options.Config
+	config := machine.Config{VMM: s.asset("bulkhead-vmm"), Timeout: c.Timeout, IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs}}
+	if !c.NoCgroups {
+		if config.Cgroups, err = cgroups.Open(c.CgroupParent); err != nil {
+			return nil, err
+		}
+	}
+	if config.Store, err = store.Open(filepath.Join(c.StateDir, "bare"), ""); err != nil {
+		return nil, err
+	}
+	s.cleanup.Push(func() error { return config.Store.Close(true) })
+	host, err := machine.NewHost(config)
+	if err != nil {
+		return nil, err
+	}
+	s.cleanup.Push(func() error { _, err := host.Close(); return err })
+
+	from := &store.Snapshot{Manifest: store.Manifest{Shape: store.Shape{CPUs: 1, Memory: guestMiB * mib, Disk: diskSize, Network: true}}}
+	options := &machine.Options{From: from, Hostname: "bench", Setup: protocol.Setup{RootType: "erofs", Network: link.Network()}}
+	options.MAC, err = net.ParseMAC(netfilter.GuestMAC)
+	for name, file := range map[string]**store.File{"vmlinux": &options.Kernel, "agent.erofs": &from.AgentDisk, "bench.erofs": &from.RootDisk} {
+		var failure error
+		*file, failure = store.OpenForeign(s.asset(name))
+		defer (*file).Release()
+		err = errors.Join(err, failure)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if options.Tap, err = link.OpenTap(); err != nil {
+		return nil, err
+	}
+	defer options.Tap.Close()
+	m, err := host.Start(s.ctx, options)
+	if err != nil {
+		return nil, err
+	}
+	s.cleanup.Close(m)
+	s.alive()
+	return agent(func(ctx context.Context, r *protocol.Request) (*protocol.Conn, error) {
+		call, err := m.Open(ctx, r)
+		if err != nil {
+			return nil, err
+		}
+		return call.Conn, call.Release()
+	}), nil
 }

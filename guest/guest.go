@@ -8,6 +8,7 @@ package guest
 import (
 	"fmt"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,13 +27,14 @@ func Run() error {
 	if os.Getpid() != 1 {
 		return fmt.Errorf("this program is a sandbox's first process, and is not meant to be run by hand")
 	}
+	began := time.Now()
 	host, err := dialHost(protocol.SetupPort)
 	if err != nil {
 		return err
 	}
 	conn := protocol.NewConn(host)
 	a, listener, err := boot(conn)
-	if err := conn.Send(protocol.Reply{Version: protocol.Version, Error: protocol.NewError(err)}); err != nil {
+	if err := conn.Send(protocol.Reply{Version: protocol.Version, Took: time.Since(began), Error: protocol.NewError(err)}); err != nil {
 		return err
 	}
 	if err != nil {

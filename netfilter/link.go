@@ -9,12 +9,13 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/netns"
 )
 
 const (
-	tapName        = "tap0"
-	loopbackIndex  = 1  // LOOPBACK_IFINDEX in net/flow.h
-	vnetHeaderSize = 12 // struct virtio_net_hdr_v1 in linux/virtio_net.h
+	tapName       = "tap0"
+	loopbackIndex = 1 // LOOPBACK_IFINDEX in net/flow.h
 )
 
 // makeLink makes and configures the tap in the calling thread's namespace.
@@ -29,7 +30,7 @@ func makeLink() (tap *os.File, index int, err error) {
 	if err := setSysctl("ipv6/conf/default/addr_gen_mode", "1"); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, 0, err
 	}
-	if tap, err = openTap(); err != nil {
+	if tap, err = netns.OpenTap(tapName); err != nil {
 		return nil, 0, err
 	}
 	if index, err = configureLink(); err != nil {
@@ -45,28 +46,6 @@ func setSysctl(name, value string) error {
 		return fmt.Errorf("set up the namespace, which needs /proc/sys writable: %w", err)
 	}
 	return nil
-}
-
-func openTap() (*os.File, error) {
-	// Not os.OpenFile: that would add the tap to this process's poller, which
-	// would then wake for every frame meant for the VMM.
-	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("open /dev/net/tun (try modprobe tun): %w", err)
-	}
-	request, err := unix.NewIfreq(tapName)
-	if err == nil {
-		request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
-		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
-	}
-	if err == nil {
-		err = unix.IoctlSetPointerInt(fd, unix.TUNSETVNETHDRSZ, vnetHeaderSize)
-	}
-	if err != nil {
-		_ = unix.Close(fd)
-		return nil, fmt.Errorf("make the tap: %w", err)
-	}
-	return os.NewFile(uintptr(fd), tapName), nil
 }
 
 func configureLink() (index int, err error) {

@@ -26,6 +26,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/internal/netns"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 )
 
@@ -57,7 +58,7 @@ type Namespace struct {
 // New makes a namespace that refuses everything. This is the slow step, and it
 // can be taken ahead of need.
 func New() (*Namespace, error) {
-	return build(enterNewNamespace, false, func(n *Namespace) (index int, err error) {
+	return build(netns.EnterNew, false, func(n *Namespace) (index int, err error) {
 		if n.tap, index, err = makeLink(); err == nil {
 			n.release.Close(n.tap)
 		}
@@ -71,7 +72,7 @@ func build(enter func() error, adopted bool, link func(*Namespace) (int, error))
 	defer n.release.OnError(&err)
 	var s sockets
 	defer s.close()
-	err = inNamespace(enter, func() error {
+	err = netns.Do(enter, func() error {
 		index, err := link(n)
 		if err != nil {
 			return err

@@ -22,6 +22,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/internal/netns"
 	"github.com/bulkhead-vm/bulkhead/internal/nettest"
 )
 
@@ -343,9 +344,9 @@ func TestHostAdoptRefusesWhatIsNotOurs(t *testing.T) {
 		refused(f, why)
 	}
 	var bare, linked *os.File
-	require.NoError(t, inNamespace(enterNewNamespace, func() (err error) { bare, err = openTap(); return err }))
+	require.NoError(t, netns.Do(netns.EnterNew, func() (err error) { bare, err = netns.OpenTap(tapName); return err }))
 	refused(bare, "no link to a guest")
-	require.NoError(t, inNamespace(enterNewNamespace, func() (err error) { linked, _, err = makeLink(); return err }))
+	require.NoError(t, netns.Do(netns.EnterNew, func() (err error) { linked, _, err = makeLink(); return err }))
 	refused(linked, "no table")
 
 	// A namespace that is right in every other way, but that the caller is in.
@@ -355,7 +356,7 @@ func TestHostAdoptRefusesWhatIsNotOurs(t *testing.T) {
 	namespace, err := namespaceOf(tap)
 	require.NoError(t, errors.Join(err, f.Close()))
 	defer namespace.Close()
-	err = inNamespace(func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET) }, func() error {
+	err = netns.Do(func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET) }, func() error {
 		_, err := Adopt(tap)
 		return err
 	})

@@ -8,9 +8,12 @@ if kvm_is_usable; then
 	exit
 fi
 say "This machine cannot run sandboxes itself (see \"out/bin/bulkhead doctor\"), so this counts instructions on the emulated host"
-# The emulated host's view of this machine's files is slow, so all is put in memory.
+# QEMU hangs a guest there now and then, so each step gets little time and a group
+# can start again. The host's view of this machine's files is slow, so ours are put
+# in memory, and the round that is not counted caches the rest.
 # shellcheck disable=SC2016 # the inner shell expands these
-exec "$out/bin/bulkhead-emulate" --icount -- bash -ec '
+exec "$out/bin/bulkhead-emulate" --icount --memory 8G -- bash -ec '
 	mkdir /run/bench && mount -t tmpfs -o size=75% tmpfs /run/bench
 	cp -r "$0"/{bin,lib} /run/bench
-	exec /run/bench/bin/bulkhead --state /run/bench/state bench "$@"' "$out" "$@"
+	modprobe -a vhost_vsock vhost_net
+	exec /run/bench/bin/bulkhead --state /run/bench/state bench --guest-timeout 5s --retries 20 "$@"' "$out" "$@"

@@ -15,42 +15,80 @@ import (
 func newBenchCommand() *cobra.Command {
 	var options bench.Options
 	var only string
-	var benchstat bool
-	cmd := &cobra.Command{
+	var from []string
+	var benchstat, html bool
+	cmd := withJSONFlag(&cobra.Command{
 		Use:   "bench",
-		Short: "Measure speed and memory on this host",
+		Short: "Measure speed and memory on this host, beside other VMMs",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if options.Samples < 1 || benchstat && wantsJSON(cmd) {
-				return errors.New("take at least one sample, and choose one of --json and --benchstat")
+			var report *bench.Report
+			if from != nil {
+				report, err = poolReports(from)
+			} else {
+				report, err = measure(cmd, options, only)
 			}
-			if options.Only, err = regexp.Compile(only); err != nil {
-				return fmt.Errorf("--only: %w", err)
-			}
-			if options.Config, err = engineConfig(cmd); err != nil {
-				return err
-			}
-			// bulkhead-emulate sets these.
-			if os.Getenv("BULKHEAD_CLOCK") == "instruction" {
-				options.Clock = "instruction clock of the emulated host (1 ns for each instruction; not hardware)"
-			} else if os.Getenv("BULKHEAD_EMULATED") != "" {
-				options.Clock = "wall clock of the emulated host (not hardware)"
-			}
-			options.Progress = cmd.ErrOrStderr()
-			report, err := bench.Run(cmd.Context(), options)
 			switch {
-			case err != nil:
+			case report == nil:
 				return err
 			case wantsJSON(cmd):
-				return printJSON(cmd, report)
+				return errors.Join(err, printJSON(cmd, report))
 			case benchstat:
-				return report.WriteBenchstat(cmd.OutOrStdout())
+				return errors.Join(err, report.WriteBenchstat(cmd.OutOrStdout()))
+			case html:
+				return errors.Join(err, report.WriteHTML(cmd.OutOrStdout()))
 			}
-			return report.WriteTable(cmd.OutOrStdout())
+			return errors.Join(err, report.WriteTable(cmd.OutOrStdout()))
 		},
+	})
+	flags := cmd.Flags()
+	flags.StringVar(&only, "only", "", "run the groups that this `regexp` matches: "+strings.Join(bench.Groups(), ", "))
+	flags.IntVar(&options.Samples, "samples", 10, "the `number` of samples of each figure")
+	flags.IntVar(&options.Crowd, "crowd", 200, "the `number` of sandboxes that the group density keeps alive")
+	flags.IntVar(&options.Retries, "retries", 0, "the `number` of times that a group may start again after a failure")
+	flags.StringVar(&options.Firecracker, "firecracker", "", "measure this `program` too")
+	flags.StringVar(&options.FirecrackerJailer, "firecracker-jailer", "", "and its starts under this `program`")
+	flags.StringVar(&options.Python, "python", "", "a root disk or an `image` that has python3")
+	flags.StringArrayVar(&from, "from", nil, "measure nothing, and print this JSON `file`; several are pooled")
+	flags.BoolVar(&benchstat, "benchstat", false, "print Go's benchmark format")
+	flags.BoolVar(&html, "html", false, "print a page with plots")
+	cmd.MarkFlagsMutuallyExclusive("json", "benchstat", "html")
+	for _, name := range []string{"only", "samples", "crowd", "retries", "firecracker", "firecracker-jailer", "python"} {
+		cmd.MarkFlagsMutuallyExclusive("from", name)
 	}
-	cmd.Flags().StringVar(&only, "only", "", "run the groups that this `regexp` matches: "+strings.Join(bench.Groups(), ", "))
-	cmd.Flags().IntVar(&options.Samples, "samples", 10, "the `number` of samples of each figure")
-	cmd.Flags().BoolVar(&benchstat, "benchstat", false, "print Go's benchmark format")
-	return withJSONFlag(cmd)
+	return cmd
+}
+
+func measure(cmd *cobra.Command, options bench.Options, only string) (_ *bench.Report, err error) {
+	if options.Samples == 0 || options.Crowd == 0 {
+		return nil, errors.New("--samples and --crowd cannot be 0")
+	}
+	if options.Only, err = regexp.Compile(only); err != nil {
+		return nil, fmt.Errorf("--only: %w", err)
+	}
+	if options.Config, err = engineConfig(cmd); err != nil {
+		return nil, err
+	}
+	// bulkhead-emulate sets these.
+	if os.Getenv("BULKHEAD_CLOCK") == "instruction" {
+		options.Clock = "instruction clock of the emulated host (1 ns for each instruction; not hardware)"
+	} else if os.Getenv("BULKHEAD_EMULATED") != "" {
+		options.Clock = "wall clock of the emulated host (not hardware)"
+	}
+	options.Progress = cmd.ErrOrStderr()
+	return bench.Run(cmd.Context(), options)
+}
+
+func poolReports(paths []string) (*bench.Report, error) {
+	report := &bench.Report{}
+	for _, path := range paths {
+		f, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		if err := errors.Join(report.Pool(f), f.Close()); err != nil {
+			return nil, fmt.Errorf("%q: %w", path, err)
+		}
+	}
+	return report, nil
 }

@@ -9,6 +9,7 @@ package protocol
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -195,6 +196,28 @@ func (c *Conn) Receive(message any) error {
 		return fmt.Errorf("%w: data where a message was due", ErrMalformed)
 	}
 	return c.ReadMessage(n, message)
+}
+
+// ReceiveOutput passes a process's output to use, until it exits or use fails.
+func (c *Conn) ReceiveOutput(use func(Kind, []byte) error) (*Exit, error) {
+	for {
+		var reply Reply
+		var useErr error
+		kind, n, err := c.Next()
+		switch {
+		case err != nil:
+		case kind == Data || kind == Stderr:
+			err = c.ReadData(n, func(data []byte) { useErr = use(kind, data) })
+		case kind == Message:
+			err = c.ReadMessage(n, &reply)
+		}
+		if err = cmp.Or(err, useErr); err != nil || reply.Exit != nil {
+			return reply.Exit, err
+		}
+		if kind == Message || kind == End {
+			return nil, fmt.Errorf("%w: a frame of kind %d among a process's output", ErrMalformed, kind)
+		}
+	}
 }
 
 // Body reads Data frames up to an End. A Reply in their place gives its error.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"strconv"
 	"syscall"
+	"time"
 )
 
 // Text is a string of any bytes, which JSON alone would not keep.
@@ -168,13 +169,15 @@ type Terminal struct{ Rows, Columns uint16 }
 
 // Reply is every message from the agent, and every entry of a tree.
 type Reply struct {
-	Error   *Error   `json:",omitempty"`
-	Version int      `json:",omitempty"`
-	Process *Process `json:",omitempty"`
-	Exit    *Exit    `json:",omitempty"`
-	Entry   *Entry   `json:",omitempty"`
-	Event   *Event   `json:",omitempty"`
-	Usage   *Usage   `json:",omitempty"`
+	Error   *Error `json:",omitempty"`
+	Version int    `json:",omitempty"`
+	// Took is how long the agent had run when it answered its Setup.
+	Took    time.Duration `json:",omitempty"`
+	Process *Process      `json:",omitempty"`
+	Exit    *Exit         `json:",omitempty"`
+	Entry   *Entry        `json:",omitempty"`
+	Event   *Event        `json:",omitempty"`
+	Usage   *Usage        `json:",omitempty"`
 }
 
 // Process describes a process that the agent started.

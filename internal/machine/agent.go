@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
+	"github.com/bulkhead-vm/bulkhead/internal/phase"
 )
 
 // Stream is the engine's end of a vsock connection.
@@ -155,6 +156,7 @@ func (m *Machine) identity() *protocol.Identity {
 func (m *Machine) freeze(ctx context.Context) error {
 	_, err := m.Ask(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpFreeze})
 	m.frozen = err == nil
+	phase.End(ctx, "freeze")
 	return err
 }
 
@@ -165,5 +167,6 @@ func (m *Machine) thaw(ctx context.Context, renew bool) error {
 	}
 	m.frozen = false
 	_, err := m.Ask(context.WithoutCancel(ctx), request)
+	phase.End(ctx, "thaw")
 	return err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
+	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
 
@@ -86,6 +87,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	if m.jail, err = h.takeJail(h.groupLimits(shape, o.Limits, m.volumeBytes, 0)); err != nil {
 		return nil, err
 	}
+	phase.End(ctx, "jail")
 	h.Expect(o)
 	m.chain = o.From.Clone()
 	m.chain.Manifest = store.Manifest{Shape: *shape, Agent: o.From.Agent}
@@ -107,10 +109,11 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 		return nil, err
 	}
 	if o.From.State == nil {
-		return m, m.boot(o)
+		return m, m.boot(ctx, o)
 	}
 	m.frozen = true
-	if _, err := m.call(m.loadRequest(o), h.Timeout); err != nil || o.Paused {
+	_, err = m.call(m.loadRequest(o), h.Timeout)
+	if phase.End(ctx, "load"); err != nil || o.Paused {
 		return m, err
 	}
 	return m, m.thaw(ctx, true)
@@ -151,7 +154,7 @@ func descriptors(files []*store.File) (fds []int) {
 	return fds
 }
 
-func (m *Machine) boot(o *Options) error {
+func (m *Machine) boot(ctx context.Context, o *Options) error {
 	// This overlaps with the start of the VMM's process.
 	blank, err := m.host.Store.BlankDisk(m.chain.Shape.Disk)
 	if err != nil {
@@ -172,6 +175,7 @@ func (m *Machine) boot(o *Options) error {
 	if _ = unix.Close(theirs); err != nil {
 		return err
 	}
+	phase.End(ctx, "load")
 	setup := o.Setup
 	setup.Identity = *m.identity()
 	setup.Identity.UnixNano = 0 // this would be stale, and a kernel that boots gets the time from KVM
@@ -187,6 +191,8 @@ func (m *Machine) boot(o *Options) error {
 	case ready.Version < 1 || ready.Version > protocol.Version:
 		return fmt.Errorf("the guest's agent has protocol %d: %w", ready.Version, store.ErrVersion)
 	default:
+		phase.Ended(ctx, "kernel", ready.Took)
+		phase.End(ctx, "agent")
 		m.chain.Agent = ready.Version
 		return nil
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
 	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 )
@@ -49,6 +50,7 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 		return nil, 0, context.Cause(ctx)
 	}
 
+	phase.End(ctx, "draft")
 	began := time.Now()
 	var reply *control.Message
 	if !m.paused {
@@ -57,6 +59,7 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 	if err == nil {
 		next.request.Paused = stay
 		reply, err = m.call(next.request, m.snapshotTimeout())
+		phase.End(ctx, "save")
 	}
 	if err == nil {
 		m.advance(next)

@@ -8,7 +8,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -16,6 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/netns"
 )
 
 // Machine is a network namespace that lasts as long as its test.
@@ -27,27 +28,10 @@ type Machine struct {
 	namespace *os.File
 }
 
-// visit runs f on a thread that enter has moved to another namespace.
-func visit(enter, f func() error) error {
-	runtime.LockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/net")
-	if err == nil {
-		defer home.Close()
-		if err = enter(); err == nil {
-			err = f()
-			if back := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); back != nil {
-				return back
-			}
-		}
-	}
-	runtime.UnlockOSThread()
-	return err
-}
-
 func newMachine(t testing.TB) *Machine {
 	m := &Machine{}
-	require.NoError(t, visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
-		if m.namespace, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+	require.NoError(t, netns.Do(netns.EnterNew, func() (err error) {
+		if m.namespace, err = netns.Current(); err != nil {
 			return err
 		}
 		// The machine sends nothing that its test did not ask for.
@@ -67,7 +51,7 @@ func newMachine(t testing.TB) *Machine {
 
 // Do runs f inside the machine. The sockets and processes that f makes stay there.
 func (m *Machine) Do(f func() error) error {
-	return visit(func() error { return unix.Setns(int(m.namespace.Fd()), unix.CLONE_NEWNET) }, f)
+	return netns.Do(netns.Enter(m.namespace), f)
 }
 
 // DialContext dials a numeric address from the machine.

@@ -144,7 +144,7 @@ func (s *Store) Export(id string, p Part, w io.Writer) error {
 		return err
 	}
 	defer f.Close()
-	return eachPiece(f, func(offset int64, piece []byte) error {
+	return layer.EachPiece(f, func(offset int64, piece []byte) error {
 		header := binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint64(nil, uint64(offset)), uint32(len(piece)))
 		if _, err := w.Write(header); err != nil {
 			return err

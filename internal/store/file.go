@@ -3,7 +3,6 @@ package store
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"strconv"
 	"sync"
@@ -160,7 +159,7 @@ func (s *Store) Seal(f *File) (*File, error) {
 		}
 		time.Sleep(delay)
 	}
-	return s.Make(func(out *os.File) error { return copySparse(out, f.file) })
+	return s.Make(func(out *os.File) error { return layer.CopySparse(out, f.file) })
 }
 
 // Make returns a nameless file of what write puts in it.
@@ -183,7 +182,7 @@ func (s *Store) BlankDisk(size int64) (*File, error) {
 			return err
 		}
 		var extents []layer.Extent
-		err := eachBlock(f, func(offset int64, _ []byte) error {
+		err := layer.EachBlock(f, func(offset int64, _ []byte) error {
 			extents = layer.Append(extents, layer.Extent{Start: offset, End: offset + layer.BlockSize})
 			return nil
 		})
@@ -192,65 +191,4 @@ func (s *Store) BlankDisk(size int64) (*File, error) {
 		}
 		return layer.WriteTable(int(f.Fd()), size, extents)
 	})
-}
-
-// eachPiece reads what is not a hole, in pieces that start on a block.
-func eachPiece(f *os.File, use func(offset int64, piece []byte) error) error {
-	info, err := f.Stat()
-	if err != nil {
-		return err
-	}
-	buf := make([]byte, min(info.Size(), 256<<10)+layer.BlockSize)
-	buf = buf[:len(buf)&^(layer.BlockSize-1)]
-	for offset := int64(0); offset < info.Size(); {
-		start, err := unix.Seek(int(f.Fd()), offset, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return nil
-		}
-		end, holeErr := unix.Seek(int(f.Fd()), start, unix.SEEK_HOLE)
-		if err != nil || holeErr != nil { // the file system does not say
-			start, end = offset, info.Size()
-		}
-		end = (max(end, start+1) + layer.BlockSize - 1) &^ (layer.BlockSize - 1)
-		for offset = start &^ (layer.BlockSize - 1); offset < end; offset += int64(len(buf)) {
-			n, err := f.ReadAt(buf[:min(int64(len(buf)), end-offset)], offset)
-			if err != nil && err != io.EOF {
-				return err
-			}
-			if err := use(offset, buf[:n]); err != nil {
-				return err
-			}
-		}
-		offset = end
-	}
-	return nil
-}
-
-// eachBlock visits the blocks that are not all zeros.
-func eachBlock(f *os.File, use func(offset int64, block []byte) error) error {
-	return eachPiece(f, func(offset int64, piece []byte) error {
-		for i := 0; i < len(piece); i += layer.BlockSize {
-			if block := piece[i:min(i+layer.BlockSize, len(piece))]; !layer.IsZero(block) {
-				if err := use(offset+int64(i), block); err != nil {
-					return err
-				}
-			}
-		}
-		return nil
-	})
-}
-
-func copySparse(out, in *os.File) error {
-	info, err := in.Stat()
-	if err != nil {
-		return err
-	}
-	if unix.IoctlFileClone(int(out.Fd()), int(in.Fd())) == nil {
-		return nil
-	}
-	err = eachPiece(in, func(offset int64, piece []byte) error { return layer.WriteSparse(int(out.Fd()), piece, offset) })
-	if err != nil {
-		return fmt.Errorf("copy %s: %w", in.Name(), err)
-	}
-	return out.Truncate(info.Size())
 }

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/layer"
 )
 
 // link gives f the name path, durably, and returns its checksum. It copies f if
@@ -84,7 +86,7 @@ func (s *Store) copyTo(f *File, path string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(copySparse(out, f.file), out.Sync(), out.Close()); err != nil {
+	if err := errors.Join(layer.CopySparse(out, f.file), out.Sync(), out.Close()); err != nil {
 		return nil, err
 	}
 	if f.Foreign != "" {
@@ -119,7 +121,7 @@ func (s *Store) checksum(f *os.File) (string, error) {
 	}
 	hash := sha256.New()
 	var number [8]byte
-	err := eachBlock(f, func(offset int64, block []byte) error {
+	err := layer.EachBlock(f, func(offset int64, block []byte) error {
 		hash.Write(binary.LittleEndian.AppendUint64(number[:0], uint64(offset)))
 		hash.Write(block)
 		return nil

@@ -17,13 +17,14 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
-	"runtime"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/netns"
 )
 
 // The lab is the whole network: the engine's namespace, and one server's.
@@ -94,16 +95,13 @@ func onServer(t *trial, f func()) {
 	defer unix.Close(home)
 	veth.Namespace = netlink.NsFd(home)
 
-	runtime.LockOSThread()
-	ensure(unix.Unshare(unix.CLONE_NEWNET))
-	err := catch(func() {
-		ensure(netlink.LinkAdd(veth))
-		configure(far, serverAddress)
-		f()
-	})
-	ensure(unix.Setns(home, unix.CLONE_NEWNET))
-	runtime.UnlockOSThread()
-	ensure(err)
+	ensure(netns.Do(netns.EnterNew, func() error {
+		return catch(func() {
+			ensure(netlink.LinkAdd(veth))
+			configure(far, serverAddress)
+			f()
+		})
+	}))
 	link := must(netlink.LinkByName(near))
 	t.cleanup.Push(func() error { return netlink.LinkDel(link) })
 	configure(near, hostAddress)

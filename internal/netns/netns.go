@@ -1,4 +1,5 @@
-package netfilter
+// Package netns runs code in another network namespace, and leaves no thread there.
+package netns
 
 import (
 	"errors"
@@ -9,16 +10,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inNamespace runs f on a thread that enter has moved to another network
+// Do runs f on a thread that enter has moved to another network
 // namespace for just that long. What f opens stays in the namespace.
-func inNamespace(enter, f func() error) error {
+func Do(enter, f func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
 			// /proc/self shows the main thread, and the runtime cannot end
 			// it. Holding it here forces the work onto another.
-			done <- inNamespace(enter, f)
+			done <- Do(enter, f)
 			runtime.UnlockOSThread()
 			return
 		}
@@ -34,15 +35,24 @@ func inNamespace(enter, f func() error) error {
 	return <-done
 }
 
-func enterNewNamespace() error {
+// EnterNew, for Do, moves the calling thread to a new namespace.
+func EnterNew() error {
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 		return fmt.Errorf("make a network namespace, which needs root and room in user.max_net_namespaces: %w", err)
 	}
 	return nil
 }
 
+// Enter returns a function, for Do, that moves the calling thread to an open namespace.
+func Enter(namespace *os.File) func() error {
+	return func() error { return os.NewSyscallError("setns", unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET)) }
+}
+
+// Current opens the calling thread's namespace.
+func Current() (*os.File, error) { return os.Open("/proc/thread-self/ns/net") }
+
 func visit(enter, f func() error) (home bool, err error) {
-	origin, err := os.Open("/proc/thread-self/ns/net")
+	origin, err := Current()
 	if err != nil {
 		return true, fmt.Errorf("open this thread's network namespace: %w", err)
 	}
@@ -51,7 +61,7 @@ func visit(enter, f func() error) (home bool, err error) {
 		return true, err
 	}
 	err = f()
-	if back := unix.Setns(int(origin.Fd()), unix.CLONE_NEWNET); back != nil {
+	if back := Enter(origin)(); back != nil {
 		return false, errors.Join(err, fmt.Errorf("leave the network namespace: %w", back))
 	}
 	return true, err

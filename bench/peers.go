@@ -1,0 +1,123 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+)
+
+// peers is the other VMMs of a run.
+type peers struct {
+	plain []peer.VMM
+	// starters adds those that differ from a plain one only in how they start.
+	starters []peer.VMM
+	versions map[string]string
+}
+
+// findPeers fails for one that was asked for by name, and notes any other that is absent.
+func (r *run) findPeers(ctx context.Context) (notes []string, _ error) {
+	o := r.options
+	// With it, an emulated host hangs its guests too often to measure them.
+	noPVEOI := o.Clock != ""
+	var jailed []peer.VMM
+	if o.Firecracker == "" {
+		notes = append(notes, "Firecracker was not measured, since no program was named.")
+	} else {
+		program, err := findProgram(o.Firecracker)
+		if err != nil {
+			return nil, err
+		}
+		r.plain = append(r.plain, &peer.Firecracker{Program: program, NoPVEOI: noPVEOI})
+		if o.FirecrackerJailer != "" {
+			inJail := &peer.Firecracker{Program: program, NoPVEOI: noPVEOI, IDs: jailer.IDRange{First: o.Config.FirstID, Count: o.Config.IDs}}
+			if inJail.Jailer, err = findProgram(o.FirecrackerJailer); err != nil {
+				return nil, err
+			}
+			jailed = append(jailed, inJail)
+		}
+	}
+	if qemu, err := peer.FindQEMU(); err != nil {
+		notes = append(notes, "QEMU was not measured: "+err.Error())
+	} else {
+		qemu.NoPVEOI = noPVEOI
+		r.plain = append(r.plain, qemu)
+	}
+	r.versions = map[string]string{}
+	for _, vmm := range r.plain {
+		var err error
+		if r.versions[vmm.Name()], err = vmm.Version(ctx); err != nil {
+			return nil, err
+		}
+	}
+	r.starters = append(jailed, r.plain...)
+	return notes, nil
+}
+
+func findProgram(path string) (string, error) {
+	resolved, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return "", fmt.Errorf("find a peer: %w", err)
+	}
+	return filepath.Abs(resolved)
+}
+
+func (s *session) stage(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error) {
+	shape.Assets, shape.Memory, shape.Disk = filepath.Join(s.options.Config.StateDir, "peers"), guestMiB*mib, diskSize
+	if err := peer.CopyAssets(s.options.Config.AssetsDir, shape.Assets); err != nil && !errors.Is(err, os.ErrExist) {
+		return nil, err
+	}
+	return peer.Stage(vmm, shape)
+}
+
+// startPeer returns a guest that has run a command, and lasts as long as the session.
+func (s *session) startPeer(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error) {
+	g, err := s.stage(vmm, shape)
+	if err != nil {
+		return nil, err
+	}
+	s.cleanup.Close(g)
+	defer s.alive()
+	if err := g.Start(s.ctx); err != nil {
+		return nil, err
+	}
+	_, err = greet(s.ctx, agent(g.Dial), echo)
+	return g, err
+}
+
+// peerTemplate saves a guest that has run two commands, as a template of Bulkhead's has.
+func (s *session) peerTemplate(vmm peer.VMM) (*peer.Guest, error) {
+	g, err := s.startPeer(vmm, peer.Shape{Template: true})
+	if err != nil {
+		return nil, err
+	}
+	if _, err := greet(s.ctx, agent(g.Dial), echo); err != nil {
+		return nil, err
+	}
+	return g, g.Save(s.ctx)
+}
+
+// contender is a guest and the name of its VMM.
+type contender struct {
+	name string
+	guest
+}
+
+// contenders returns a running guest of each VMM.
+func (s *session) contenders() ([]contender, error) {
+	box, err := s.plainSandbox(guestMiB)
+	all := []contender{{"bulkhead", box}}
+	for _, vmm := range s.plain {
+		if err != nil {
+			break
+		}
+		var g *peer.Guest
+		g, err = s.startPeer(vmm, peer.Shape{})
+		all = append(all, contender{vmm.Name(), agent(g.Dial)})
+	}
+	return all, err
+}
