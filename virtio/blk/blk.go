@@ -150,7 +150,11 @@ func (d *device) Notify(int) error {
 
 		status, written := d.serve(kind, binary.LittleEndian.Uint64(header[8:]), chain)
 		last[len(last)-1] = status
-		q.Push(chain.Head, written+1)
+		// The length counts from the first byte, so the status after a gap is left out.
+		if written == room-1 {
+			written++
+		}
+		q.Push(chain.Head, written)
 	}
 	return nil
 }

@@ -171,6 +171,12 @@ func TestWritesAreFlushedWhenTheDriverExpectsIt(t *testing.T) {
 	require.Equal(t, []string{"write 512 512", "write 1024 512", "flush 0 0", "write 1536 512", "flush 0 0"}, disk.calls)
 }
 
+func TestAFailedReadClaimsNoByteThatItLeftAlone(t *testing.T) {
+	r := boot(t, blk.Config{Disk: &logDisk{}, Size: 4096}).Queues[0].Do(read(8, 512))
+	require.EqualValues(t, ioErr, r.Data[512])
+	require.Zero(t, r.Len)
+}
+
 func TestAReadOnlyDiskIsNeverChanged(t *testing.T) {
 	disk := &logDisk{}
 	d := boot(t, blk.Config{Disk: disk, Size: 4096, ReadOnly: true})
