@@ -56,10 +56,11 @@ func (m *Machine) Boot(kernel *os.File, arguments string) error {
 	if len(cmdline) > maxCmdline || strings.ContainsRune(cmdline, 0) {
 		return fmt.Errorf("the kernel's command line has a NUL or more than %d bytes", maxCmdline)
 	}
-	entry, err := m.memory.loadKernel(int(kernel.Fd()))
+	entry, segments, err := m.memory.loadKernel(int(kernel.Fd()))
 	if err != nil {
 		return err
 	}
+	m.prefaultBoot(segments)
 	ram := m.memory.low()
 	copy(ram[cmdlineAddr:], cmdline)
 	writeMPTable(ram, len(m.vcpus))
@@ -69,20 +70,14 @@ func (m *Machine) Boot(kernel *os.File, arguments string) error {
 		return err
 	}
 
-	offered, err := offeredCPUID(m.system)
-	if err != nil {
-		return err
-	}
-	if err := m.setCPUID(offered); err != nil {
-		return err
-	}
+	m.loaded = true
 	for _, c := range m.vcpus {
 		// What firmware would have set: fast string moves, and write-back memory.
 		const fastStrings, enabledWriteBack = 1, 1<<11 | 6
 		if err := c.setMSRs([]kvm.MSR{{Index: msrMiscEnable, Data: fastStrings}, {Index: msrMTRRDefType, Data: enabledWriteBack}}); err != nil {
 			return err
 		}
-		if err := c.enableXSAVE(findLeaf(offered, leafXSAVE, 0)); err != nil {
+		if err := c.enableXSAVE(findLeaf(m.cpuid, leafXSAVE, 0)); err != nil {
 			return err
 		}
 	}

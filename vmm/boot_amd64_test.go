@@ -51,7 +51,7 @@ func TestKernelIsMappedWhereItCanBe(t *testing.T) {
 	for addr, mapped := range map[uint64][]layer.Extent{1 << 20: {{Start: 1 << 20, End: 1<<20 + 2*pageSize}}, 1<<20 + 8: nil} {
 		m := testMemory(t, MinMemory)
 		image := kernelImage(code, func(h *elf.Header64, s *elf.Prog64) { h.Entry, s.Paddr = addr+5, addr })
-		entry, err := m.loadKernel(int(memoryFile(t, append(image, "symbols"...)).Fd()))
+		entry, _, err := m.loadKernel(int(memoryFile(t, append(image, "symbols"...)).Fd()))
 		require.NoError(t, err)
 		assert.Equal(t, addr+5, entry)
 		assert.Equal(t, slices.Concat([]byte{0}, code, []byte{0}), m.data[addr-1:][:len(code)+2])
@@ -81,7 +81,7 @@ func badKernels() map[string][]byte {
 
 func TestBadKernelsAreRefused(t *testing.T) {
 	for name, image := range badKernels() {
-		_, err := testMemory(t, MinMemory).loadKernel(int(memoryFile(t, image).Fd()))
+		_, _, err := testMemory(t, MinMemory).loadKernel(int(memoryFile(t, image).Fd()))
 		assert.ErrorIs(t, err, ErrKernel, name)
 	}
 }
@@ -91,7 +91,7 @@ func FuzzKernel(f *testing.F) {
 	f.Add(kernelImage(make([]byte, pageSize), nil))
 	f.Fuzz(func(t *testing.T, image []byte) {
 		m := testMemory(t, MinMemory)
-		entry, err := m.loadKernel(int(memoryFile(t, image).Fd()))
+		entry, _, err := m.loadKernel(int(memoryFile(t, image).Fd()))
 		if err != nil {
 			require.ErrorIs(t, err, ErrKernel)
 			return

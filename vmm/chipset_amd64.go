@@ -55,6 +55,10 @@ func (m *Machine) addChipset() error {
 	if err := m.vm.SetTSSAddr(tssBase); err != nil {
 		return err
 	}
+	// On AMD, KVM gives a guest four counters whatever its CPUID says.
+	if err := m.vm.DenyPMUEvents(); err != nil {
+		return err
+	}
 	if err := m.vm.CreateIRQChip(); err != nil {
 		return err
 	}

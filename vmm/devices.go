@@ -1,6 +1,7 @@
 package vmm
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -12,7 +13,7 @@ const deviceStride = 0x1000
 
 func deviceAddr(index int) uint64 { return deviceBase + uint64(index)*deviceStride }
 
-func (m *Machine) addDevices(devices []Device) error {
+func (m *Machine) addLoops() error {
 	for i := range m.loops {
 		loop, err := virtio.NewLoop()
 		if err != nil {
@@ -27,8 +28,24 @@ func (m *Machine) addDevices(devices []Device) error {
 			}
 		})
 	}
+	return nil
+}
+
+// AddDevices gives a new machine devices, which the guest sees in the order that they
+// were added. A machine to be restored needs the same kinds as the one that was saved.
+// After an error, close the machine.
+func (m *Machine) AddDevices(devices ...Device) error {
+	switch err, n := m.checkPaused(), len(m.transports)+len(devices); {
+	case err != nil:
+		return err
+	case m.loaded:
+		return errors.New("a machine that has a guest takes no more devices")
+	case n > MaxDevices:
+		return fmt.Errorf("%d devices: the limit is %d", n, MaxDevices)
+	}
 	memory := virtio.NewMemory(m.memory.regions()...)
-	for i, d := range devices {
+	for _, d := range devices {
+		i := len(m.transports)
 		loop := m.loops[0]
 		if d.Slow {
 			loop = m.loops[1]

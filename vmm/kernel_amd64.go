@@ -33,10 +33,10 @@ type segment struct {
 
 // loadKernel puts an ELF kernel in memory and returns its entry point. Whole
 // pages are mapped, not copied, so that all guests share those they only read.
-func (m *memory) loadKernel(kernel int) (entry uint64, err error) {
-	entry, segments, err := parseKernel(kernel, uint64(len(m.low())))
+func (m *memory) loadKernel(kernel int) (entry uint64, segments []segment, err error) {
+	entry, segments, err = parseKernel(kernel, uint64(len(m.low())))
 	if err != nil {
-		return 0, err
+		return 0, nil, err
 	}
 	for _, s := range segments {
 		var mapped uint64
@@ -45,23 +45,34 @@ func (m *memory) loadKernel(kernel int) (entry uint64, err error) {
 		}
 		// The last byte is read first: touching a mapping past the file's end would be fatal.
 		if err := readKernel(kernel, m.data[s.addr+s.fileSize-1:][:1], s.offset+s.fileSize-1); err != nil {
-			return 0, err
+			return 0, nil, err
 		}
 		if err := readKernel(kernel, m.data[s.addr+mapped:s.addr+s.fileSize], s.offset+mapped); err != nil {
-			return 0, err
+			return 0, nil, err
 		}
 		if mapped > 0 {
 			if err := mapOver(m.data[s.addr:][:mapped], kernel, int64(s.offset)); err != nil {
-				return 0, err
+				return 0, nil, err
 			}
 			m.unsaved = layer.Union(m.unsaved, []layer.Extent{{Start: int64(s.addr), End: int64(s.addr + mapped)}})
 		}
-		// Linux writes nearly all of these as it boots.
-		if s.writable && s.memorySize <= 4<<20 {
-			m.prefault(int64(s.addr), int64(s.addr+s.memorySize))
+	}
+	return entry, segments, nil
+}
+
+// prefaultBoot spares the guest an exit for each page that Linux is sure to write.
+func (m *Machine) prefaultBoot(segments []segment) {
+	for _, s := range segments {
+		if start, end := int64(s.addr), int64(s.addr+s.memorySize); s.writable && s.memorySize <= 4<<20 {
+			m.Prefault(start, end)
 		}
 	}
-	return entry, nil
+	// It fills in 64 bytes for each page, in whole 2 MiB just below the last two of RAM.
+	const huge = 2 << 20
+	if size := m.memory.size(); size >= 64*huge {
+		end := size&^(huge-1) - huge
+		m.Prefault(end-size/pageSize*64, end)
+	}
 }
 
 // parseKernel returns the segments that have content, all within ram bytes.

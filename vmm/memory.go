@@ -1,7 +1,6 @@
 package vmm
 
 import (
-	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -63,47 +62,40 @@ func (m *Machine) Release(free []byte) {
 
 // prefault makes pages private in one go, which costs less than a guest's fault to
 // read each and another to write it. It ignores a range that makes no sense.
-func (m *memory) prefault(start, end int64) {
-	if start >= 0 && start < end && end <= m.size() {
-		_ = unix.Madvise(m.data[start&^(pageSize-1):end], unix.MADV_POPULATE_WRITE) // at worst the guest faults them in
+func (m *memory) prefault(start, end int64) (done bool) {
+	return start >= 0 && start < end && end <= m.size() && unix.Madvise(m.data[start&^(pageSize-1):end], unix.MADV_POPULATE_WRITE) == nil
+}
+
+// Prefault gets a paused machine's memory ready to be written with no exit, from
+// offset start up to end. It counts as changed. A range that makes no sense is ignored.
+func (m *Machine) Prefault(start, end int64) {
+	if m.memory.prefault(start, end) {
+		m.mapForGuest(start&^(pageSize-1), (end+pageSize-1)&^(pageSize-1))
 	}
 }
 
-// RAM is a saved guest's memory, made ready ahead of its machine.
-type RAM struct{ memory *memory }
-
-// NewRAM maps layers, as Machine.MapLayers does, over size bytes.
-func NewRAM(size int64, layers ...int) (*RAM, error) {
-	if err := checkMemory(size); err != nil {
-		return nil, err
-	}
-	m, err := newMemory(size)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := m.mapLayers(layers); err != nil {
-		return nil, errors.Join(err, m.Close())
-	}
-	return &RAM{m}, nil
-}
-
-// Prefault gets the bytes from offset start up to end ready to be written. They
-// count as changed.
-func (r *RAM) Prefault(start, end int64) { r.memory.prefault(start, end) }
-
-// Touch maps the layers' pages for reading, if they are few. That costs more than
-// the faults that it spares, so it suits time that would be idle.
-func (r *RAM) Touch() {
-	if layer.Total(r.memory.layered) > 64<<20 {
+// PrefaultLayers gets the layers' pages ready to be read with no exit, if they are
+// few. That costs more than the faults that it spares, so it suits idle time.
+func (m *Machine) PrefaultLayers() {
+	if layer.Total(m.memory.layered) > 64<<20 {
 		return
 	}
-	for _, e := range r.memory.layered {
-		_ = unix.Madvise(r.memory.data[e.Start:e.End], unix.MADV_POPULATE_READ) // at worst the guest faults them in
+	for _, e := range m.memory.layered {
+		_ = unix.Madvise(m.memory.data[e.Start:e.End], unix.MADV_POPULATE_READ) // at worst the guest faults them in
+		m.mapForGuest(e.Start, e.End)
 	}
 }
 
-// Close releases the memory.
-func (r *RAM) Close() error { return r.memory.Close() }
+// mapForGuest does nothing on a host that cannot, where the guest takes the faults.
+func (m *Machine) mapForGuest(start, end int64) {
+	var offset int64
+	for _, r := range m.memory.regions() {
+		if from, to := max(start-offset, 0), min(end-offset, int64(len(r.Data))); from < to && !m.cannotPreFault {
+			m.cannotPreFault = m.vcpus[0].PreFault(uint64(r.Addr)+uint64(from), uint64(to-from)) != nil
+		}
+		offset += int64(len(r.Data))
+	}
+}
 
 // MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
 // oldest first, wherever they cover it. The pages are shared until written. The

@@ -69,7 +69,7 @@ func (m *Machine) Save() (_ []byte, err error) {
 	return s.encode(), nil
 }
 
-// Restore gives a new machine, made from a like Config, what Save returned. Call
+// Restore gives a new machine, made from a like Config and devices, what Save returned. Call
 // MapLayers first. The guest's clocks go on from where they were saved.
 func (m *Machine) Restore(saved []byte) error {
 	if err := m.checkPaused(); err != nil {
@@ -83,16 +83,15 @@ func (m *Machine) Restore(saved []byte) error {
 		return fmt.Errorf("saved state is %w: it is of a machine with %d MiB, %d vCPUs and %d devices",
 			ErrCorrupt, s.memory>>20, len(s.vcpus), len(s.transports))
 	}
-	offered, err := offeredCPUID(m.system)
-	if err != nil {
-		return err
+	if !slices.Equal(s.cpuid, m.cpuid) {
+		if err := checkCPUID(s.cpuid, m.offered); err != nil {
+			return err
+		}
+		if err := m.setCPUID(s.cpuid); err != nil {
+			return err
+		}
 	}
-	if err := checkCPUID(s.cpuid, offered); err != nil {
-		return err
-	}
-	if err := m.setCPUID(s.cpuid); err != nil {
-		return err
-	}
+	m.loaded = true
 	xsaveSize, err := m.vm.XSAVESize()
 	if err != nil {
 		return err
@@ -100,6 +99,11 @@ func (m *Machine) Restore(saved []byte) error {
 	for i, c := range m.vcpus {
 		if err := c.matchTSC(s.tscKHz); err != nil {
 			return err
+		}
+		if i == 0 {
+			if err := c.unsettleTSC(s.vcpus[0].msrs); err != nil {
+				return err
+			}
 		}
 		if err := c.restore(&s.vcpus[i], xsaveSize); err != nil {
 			return fmt.Errorf("restore vCPU %d: %w", i, err)
@@ -224,6 +228,16 @@ func (c *vcpu) setMSRs(msrs []kvm.MSR) error {
 		}
 	}
 	return nil
+}
+
+// unsettleTSC sets the TSC far from its saved value. KVM takes a write within a second
+// of the TSC to mean "keep the vCPUs in step", and drops it. Before Linux 6.7 it does
+// so with the first write too, which would lose the TSC of a guest that was saved young.
+func (c *vcpu) unsettleTSC(saved []kvm.MSR) error {
+	if len(saved) == 0 {
+		return nil
+	}
+	return c.setMSRs([]kvm.MSR{{Index: msrTSC, Data: saved[0].Data + 1<<44}})
 }
 
 func (c *vcpu) matchTSC(saved uint32) error {

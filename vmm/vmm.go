@@ -18,7 +18,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
-// The limits on a Config.
+// The limits on a machine.
 const (
 	MaxCPUs    = 32
 	MinMemory  = 2 << 20
@@ -46,11 +46,6 @@ type Config struct {
 	CPUs int
 	// Memory is the size of RAM in bytes, a whole number of MiB.
 	Memory int64
-	// RAM, if set, is what the memory starts as, in place of MapLayers. The
-	// caller closes it after the machine.
-	RAM *RAM
-	// Devices appear to the guest in this order.
-	Devices []Device
 }
 
 // Device is a virtio device of a machine.
@@ -61,20 +56,22 @@ type Device struct {
 	Slow bool
 }
 
-// Machine is a virtual machine. It starts out paused and empty: call Boot, or
-// MapLayers and Restore, and then Resume. Wait, Console and Release are safe at
-// any time. Call the other methods from one goroutine at a time.
+// Machine is a virtual machine. It starts out paused and empty: call AddDevices,
+// then Boot or else MapLayers and Restore, and then Resume. Wait, Console and Release
+// are safe at any time. Call the other methods from one goroutine at a time.
 type Machine struct {
-	system     *kvm.System
-	vm         *kvm.VM
-	memory     *memory
-	cpuid      []kvm.CPUIDEntry
-	vcpus      []*vcpu
-	serial     *serial
-	loops      [2]*virtio.Loop
-	transports []*virtio.MMIO
-	threads    sync.WaitGroup
-	cleanup    undo.Stack
+	system         *kvm.System
+	vm             *kvm.VM
+	memory         *memory
+	offered, cpuid []kvm.CPUIDEntry // what this host has, and what the guest is told
+	vcpus          []*vcpu
+	serial         *serial
+	loops          [2]*virtio.Loop
+	transports     []*virtio.MMIO
+	threads        sync.WaitGroup
+	cleanup        undo.Stack
+	cannotPreFault bool
+	loaded         bool // by Boot or Restore
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -90,10 +87,6 @@ func New(c Config) (_ *Machine, err error) {
 		return nil, fmt.Errorf("%d vCPUs: use 1 to %d", c.CPUs, MaxCPUs)
 	case err != nil:
 		return nil, err
-	case c.RAM != nil && c.RAM.memory.size() != c.Memory:
-		return nil, fmt.Errorf("RAM of %d bytes for a machine with %d", c.RAM.memory.size(), c.Memory)
-	case len(c.Devices) > MaxDevices:
-		return nil, fmt.Errorf("%d devices: the limit is %d", len(c.Devices), MaxDevices)
 	}
 	m := &Machine{paused: true}
 	m.changed.L = &m.mu
@@ -109,13 +102,10 @@ func New(c Config) (_ *Machine, err error) {
 	if err := checkCapabilities(m.system); err != nil {
 		return nil, err
 	}
-	if c.RAM != nil {
-		m.memory = c.RAM.memory
-	} else if m.memory, err = newMemory(c.Memory); err != nil {
+	if m.memory, err = newMemory(c.Memory); err != nil {
 		return nil, err
-	} else {
-		m.cleanup.Close(m.memory)
 	}
+	m.cleanup.Close(m.memory)
 	if m.vm, err = m.system.CreateVM(); err != nil {
 		return nil, err
 	}
@@ -130,10 +120,16 @@ func New(c Config) (_ *Machine, err error) {
 	if err := m.addChipset(); err != nil {
 		return nil, err
 	}
-	if err := m.addDevices(c.Devices); err != nil {
+	if err := m.addLoops(); err != nil {
 		return nil, err
 	}
 	if err := m.addVCPUs(c.CPUs); err != nil {
+		return nil, err
+	}
+	if m.offered, err = offeredCPUID(m.system); err != nil {
+		return nil, err
+	}
+	if err := m.setCPUID(m.offered); err != nil {
 		return nil, err
 	}
 	return m, nil

@@ -12,6 +12,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead/virtio/rng"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
 func newTestMachine(t *testing.T, cpus int) *Machine {
@@ -189,6 +192,41 @@ func TestHostRestoreKeepsTimerAndVectors(t *testing.T) {
 		require.True(t, bytes.Equal(m.memory.data[1<<20:][:32], m.memory.data[0x22000:][:32]), "both halves of YMM0")
 		m.Resume()
 	}
+}
+
+func TestHostRestoreKeepsTheTSCOfAYoungGuest(t *testing.T) {
+	tsc := func(m *Machine) uint64 {
+		msrs, err := m.vcpus[1].getMSRs([]kvm.MSR{{Index: msrTSC}})
+		require.NoError(t, err)
+		return msrs[0].Data
+	}
+	m := bootCode(t, "f4 hlt")
+	m.Pause()
+	saved, err := m.Save()
+	require.NoError(t, err)
+	s, err := decodeState(saved)
+	require.NoError(t, err)
+
+	// After one write, a later KVM treats the next as an older one treats the first.
+	next := newTestMachine(t, 2)
+	require.NoError(t, next.vcpus[0].setMSRs([]kvm.MSR{{Index: msrTSC, Data: 1}}))
+	young := tsc(next) + uint64(s.tscKHz)*900
+	for _, c := range s.vcpus {
+		c.msrs[0].Data = young
+	}
+	require.NoError(t, next.Restore(s.encode()))
+	assert.GreaterOrEqual(t, tsc(next), young)
+}
+
+func TestHostDevicesComeBeforeTheGuestAndWithinTheLimit(t *testing.T) {
+	m := newTestMachine(t, 1)
+	assert.ErrorContains(t, m.AddDevices(make([]Device, MaxDevices+1)...), "the limit")
+	require.NoError(t, m.AddDevices(Device{Device: rng.New()}))
+	require.NoError(t, m.AddDevices(Device{Device: rng.New()}))
+	assert.Contains(t, m.deviceArguments(), "0xd0001000:6")
+	m = bootCode(t, "f4 hlt")
+	m.Pause()
+	assert.ErrorContains(t, m.AddDevices(Device{Device: rng.New()}), "no more")
 }
 
 func TestHostRestoreRefusesAnotherMachine(t *testing.T) {

@@ -29,7 +29,7 @@ type Op string
 const (
 	// OpPing does nothing.
 	OpPing Op = "ping"
-	// OpPrepare maps MemoryLayers and prefaults them, for the Machine of a later
+	// OpPrepare makes the Machine's vCPUs and memory, from MemoryLayers, for a later
 	// OpLoad that has Prepared set. Another replaces it.
 	OpPrepare Op = "prepare"
 	// OpLoad makes the Machine, and runs it unless Paused is set. It boots Kernel,

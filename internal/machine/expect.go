@@ -12,6 +12,7 @@ import (
 // nothing of any user's, so a wrong guess costs only the time to map another.
 type guess struct {
 	layer    *store.File
+	cpus     int
 	memory   int64
 	prefault []byte
 	limits   cgroups.Limits
@@ -40,18 +41,18 @@ func (h *Host) Expect(o *Options) {
 	h.expected.mu.Lock()
 	defer h.expected.mu.Unlock()
 	h.expected.guess.release()
-	h.expected.guess = &guess{o.From.Memory[0].Retain(), o.From.Shape.Memory, o.Prefault, h.groupLimits(&o.From.Shape, Limits{}, 0, 0)}
+	h.expected.guess = &guess{o.From.Memory[0].Retain(), o.From.Shape.CPUs, o.From.Shape.Memory, o.Prefault, h.groupLimits(&o.From.Shape, Limits{}, 0, 0)}
 }
 
-// prepare returns once a spare's VMM is waiting, with the expected memory mapped.
+// prepare returns once a spare's VMM is waiting, with the expected machine made.
 func (h *Host) prepare(j *jail) error {
 	request := &control.Message{Op: control.OpPing, Machine: &control.Machine{}}
 	h.expected.mu.Lock()
 	if g := h.expected.guess; g != nil && (j.prepared == nil || j.prepared.layer != g.layer) {
 		j.prepared.release()
-		j.prepared = &guess{g.layer.Retain(), g.memory, g.prefault, g.limits}
+		j.prepared = &guess{g.layer.Retain(), g.cpus, g.memory, g.prefault, g.limits}
 		request.Op, request.Files = control.OpPrepare, control.Files{control.MemoryLayers: {g.layer.FD()}}
-		request.Machine.Memory, request.Machine.Prefault = g.memory, g.prefault
+		request.Machine.CPUs, request.Machine.Memory, request.Machine.Prefault = g.cpus, g.memory, g.prefault
 	}
 	h.expected.mu.Unlock()
 	if j.prepared != nil {

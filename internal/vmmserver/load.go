@@ -18,37 +18,44 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
-// prepare maps the guest's memory.
+// prepare makes a machine with memory and no devices.
 func (s *server) prepare(c *control.Machine, layers []int) (err error) {
-	if s.ram != nil {
-		_ = s.ram.Close() // it only held copies
+	if old := s.machine; old != nil {
+		go old.Close() //nolint:errcheck // it never ran, and KVM takes its time
 	}
-	s.ram, err = vmm.NewRAM(c.Memory, layers...)
+	runtime.GOMAXPROCS(min(c.CPUs, vmm.MaxCPUs) + spareThreads)
+	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: c.CPUs, Memory: c.Memory}); err != nil {
+		return err
+	}
+	err = s.machine.MapLayers(layers...)
 	for pages := c.Prefault; err == nil && len(pages) >= 8; pages = pages[8:] {
-		s.ram.Prefault(int64(binary.LittleEndian.Uint32(pages))*layer.BlockSize, int64(binary.LittleEndian.Uint32(pages[4:]))*layer.BlockSize)
+		s.machine.Prefault(int64(binary.LittleEndian.Uint32(pages))*layer.BlockSize, int64(binary.LittleEndian.Uint32(pages[4:]))*layer.BlockSize)
 	}
 	return err
 }
 
-// rehearse makes and discards a machine, so that the real one finds the VMM's own
-// pages and threads in place.
+// rehearse restores and discards a machine, so that the real one finds the VMM's own
+// pages in place.
 func (s *server) rehearse() {
-	config := vmm.Config{KVM: s.kvm, CPUs: 1, Memory: vmm.MinMemory, Devices: []vmm.Device{{Device: vsock.New()}}}
-	if m, err := vmm.New(config); err == nil {
+	m, err := vmm.New(vmm.Config{KVM: s.kvm, CPUs: 1, Memory: vmm.MinMemory})
+	if err != nil {
+		return
+	}
+	defer m.Close()
+	if m.AddDevices(vmm.Device{Device: vsock.New()}) == nil {
 		if state, err := m.Save(); err == nil {
-			_ = m.Restore(state) // it has no CPUID, so this only goes part of the way
+			_ = m.Restore(state) // only the attempt matters
 		}
-		_ = m.Close()
 	}
 }
 
-// load makes the machine. The engine discards a VMM whose load has failed.
+// load completes the machine. The engine discards a VMM whose load has failed.
 func (s *server) load(r *control.Message) error {
 	s.config, s.files = *r.Machine, control.Files{}
 	for _, role := range []control.Role{control.Disks, control.MemoryLayers, control.DiskLayers, control.Top, control.Tap} {
 		s.files[role] = r.Files.Take(role)
 	}
-	if !r.Prepared {
+	if !r.Prepared || s.machine == nil {
 		if err := s.prepare(r.Machine, s.files[control.MemoryLayers]); err != nil {
 			return err
 		}
@@ -57,8 +64,7 @@ func (s *server) load(r *control.Message) error {
 	if err != nil {
 		return err
 	}
-	runtime.GOMAXPROCS(min(s.config.CPUs, vmm.MaxCPUs) + spareThreads)
-	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: s.config.CPUs, Memory: s.config.Memory, RAM: s.ram, Devices: devices}); err != nil {
+	if err := s.machine.AddDevices(devices...); err != nil {
 		return err
 	}
 	if len(r.Blob) > 0 {

@@ -30,7 +30,7 @@ type server struct {
 	conn atomic.Pointer[control.Conn]
 	door int // -1 until detached
 
-	ram     *vmm.RAM
+	loaded  bool
 	machine *vmm.Machine
 	config  control.Machine
 	vsock   *vsock.Device
@@ -95,22 +95,23 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 	switch {
 	case r.Op == control.OpPing:
 		return nil
-	case r.Op == control.OpPrepare && s.machine == nil && r.Machine != nil:
-		if s.ram == nil {
+	case r.Op == control.OpPrepare && !s.loaded && r.Machine != nil:
+		if s.machine == nil {
 			s.rehearse()
 		}
 		if err = s.prepare(r.Machine, r.Files[control.MemoryLayers]); err == nil {
-			s.ram.Touch()
+			s.machine.PrefaultLayers()
 		}
 		return err
-	case r.Op == control.OpLoad && s.machine == nil && r.Machine != nil:
+	case r.Op == control.OpLoad && !s.loaded && r.Machine != nil:
 		if err := s.load(r); err != nil {
 			return err
 		}
+		s.loaded = true
 		go s.reportEnd()
 		s.setPaused(r.Paused)
 		return nil
-	case s.machine == nil:
+	case !s.loaded:
 		return fmt.Errorf("request %q needs a machine", r.Op)
 	}
 	switch r.Op {

@@ -22,10 +22,9 @@ const (
 	CapIRQChip          Cap = 0
 	CapIRQFD            Cap = 32
 	CapIOEventFD        Cap = 36
-	CapMaxVCPUs         Cap = 66
 	CapTSCDeadlineTimer Cap = 72
 	CapImmediateExit    Cap = 136
-	CapXSAVE2           Cap = 208
+	capXSAVE2           Cap = 208
 )
 
 // System is an open /dev/kvm.

@@ -27,6 +27,9 @@ func (v *VM) SetTSSAddr(addr uint32) error {
 	return err
 }
 
+// DenyPMUEvents keeps the guest's performance counters from reaching the host's.
+func (v *VM) DenyPMUEvents() error { return ioctlOn(v.fd, reqSetPMUEventFilter, &pmuEventFilter{}) }
+
 // IRQChip reads the state of one in-kernel chip.
 func (v *VM) IRQChip(id uint8) (chip IRQChip, err error) {
 	chip[0] = id

@@ -42,6 +42,8 @@ var (
 	reqGetXCRs             = request{"KVM_GET_XCRS", 0x8188aea6}
 	reqSetXCRs             = request{"KVM_SET_XCRS", 0x4188aea7}
 	reqKVMClockCtrl        = request{"KVM_KVMCLOCK_CTRL", 0xaead}
+	reqSetPMUEventFilter   = request{"KVM_SET_PMU_EVENT_FILTER", 0x4020aeb2}
+	reqPreFaultMemory      = request{"KVM_PRE_FAULT_MEMORY", 0xc040aed5}
 )
 
 // Requests lists every ioctl that this package issues, the most frequent first,
@@ -56,6 +58,7 @@ func Requests() []uintptr {
 		reqSetCPUID2, reqGetMPState, reqSetMPState, reqGetVCPUEvents, reqSetVCPUEvents,
 		reqGetDebugRegs, reqSetDebugRegs, reqSetTSCKHz, reqGetTSCKHz, reqGetXSAVE,
 		reqGetXSAVE2, reqSetXSAVE, reqGetXCRs, reqSetXCRs, reqKVMClockCtrl,
+		reqSetPMUEventFilter, reqPreFaultMemory,
 	}
 	numbers := make([]uintptr, len(all))
 	for i, req := range all {

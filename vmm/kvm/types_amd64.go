@@ -92,6 +92,9 @@ type msrList struct {
 	indices [1024]uint32
 }
 
+// pmuEventFilter is struct kvm_pmu_event_filter. All zeros allows no event.
+type pmuEventFilter [32]byte
+
 type clockData struct {
 	clock uint64
 	_     [40]byte

@@ -26,7 +26,6 @@ type ExitReason uint32
 // The exits that a VMM for plain guests must tell apart.
 const (
 	ExitIO            ExitReason = 2
-	ExitHLT           ExitReason = 5
 	ExitMMIO          ExitReason = 6
 	ExitShutdown      ExitReason = 8
 	ExitFailEntry     ExitReason = 9
@@ -49,6 +48,22 @@ func (c *VCPU) Run() (ExitReason, error) {
 		return 0, err
 	}
 	return ExitReason(binary.NativeEndian.Uint32(c.run[runExitReason:])), nil
+}
+
+type preFaultMemory struct {
+	gpa, size uint64
+	_         [48]byte
+}
+
+// PreFault maps whole pages for the guest as its reads would, but with no exits. It
+// fails before Linux 6.11, and on a host with no second level of page tables.
+func (c *VCPU) PreFault(addr, size uint64) error {
+	for left := (preFaultMemory{gpa: addr, size: size}); left.size > 0; {
+		if err := ioctlOn(c.fd, reqPreFaultMemory, &left); err != nil && !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+	return nil
 }
 
 // Access is a guest's read or write of a port or of memory that is not RAM.

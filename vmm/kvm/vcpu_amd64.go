@@ -84,7 +84,7 @@ const xsaveLegacySize = 4096
 
 // XSAVESize returns the size of the buffers that XSAVE and SetXSAVE need.
 func (v *VM) XSAVESize() (int, error) {
-	size, err := v.CheckExtension(CapXSAVE2)
+	size, err := v.CheckExtension(capXSAVE2)
 	return max(size, xsaveLegacySize), err
 }
 
