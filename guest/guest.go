@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/sysmon"
 )
 
 type agent struct {
@@ -28,6 +29,9 @@ func Run() error {
 		return fmt.Errorf("this program is a sandbox's first process, and is not meant to be run by hand")
 	}
 	began := time.Now()
+	if mount("proc", "/proc", "proc", hardened, "") == nil {
+		sysmon.Calm(1, time.Millisecond) // how long one request that blocks can hold up the rest
+	}
 	host, err := dialHost(protocol.SetupPort)
 	if err != nil {
 		return err

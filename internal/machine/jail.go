@@ -14,6 +14,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
+	"github.com/bulkhead-vm/bulkhead/internal/sysmon"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
@@ -45,6 +46,7 @@ type jail struct {
 	cleanup  undo.Stack
 	prepared *guess // what a spare has mapped, if anything
 
+	calmed    sync.Once
 	calling   sync.Mutex
 	lastWords *control.Message // under calling
 
@@ -183,6 +185,8 @@ func (j *jail) call(request *control.Message, timeout time.Duration) (*control.M
 		reply.Files.Close()
 		return nil, reply.Error
 	default:
+		// The VMM has a processor for each thread that blocks, so nothing waits for its monitor.
+		j.calmed.Do(func() { sysmon.Calm(j.process.Pid(), 10*time.Millisecond) })
 		if request.Op != control.OpDescribe {
 			reply.Files.Close()
 		}

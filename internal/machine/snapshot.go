@@ -73,6 +73,7 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 		}
 	}
 	stillness = time.Since(began)
+	defer phase.End(ctx, "seal")
 
 	_ = files.Run() // this process too must be no writer
 	if err != nil {

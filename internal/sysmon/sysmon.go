@@ -1,0 +1,26 @@
+// Package sysmon calms the Go runtime's monitor thread in the VMM and in the agent.
+//
+// While a Go program works, that thread wakes every 70 µs. In a guest each time costs
+// three exits, and on the host it can take a vCPU's place. Only that thread may sleep
+// longer: the others hold work while they do, and a child inherits its thread's slack.
+package sysmon
+
+import (
+	"os"
+	"strconv"
+	"time"
+)
+
+// Calm lets the monitor of a running Go program oversleep by slack. It needs
+// CAP_SYS_NICE, and does nothing if it cannot, which costs only time.
+func Calm(pid int, slack time.Duration) {
+	tasks, err := os.Open("/proc/" + strconv.Itoa(pid) + "/task")
+	if err != nil {
+		return
+	}
+	defer tasks.Close()
+	// The kernel lists threads by age, and the runtime starts this one first.
+	if ids, _ := tasks.Readdirnames(2); len(ids) == 2 {
+		_ = os.WriteFile("/proc/"+ids[1]+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
+	}
+}
