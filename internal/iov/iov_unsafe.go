@@ -13,6 +13,10 @@ import (
 // one message, the caller must keep within it.
 const MaxParts = 128
 
+// maxWrite is the most given to one write of a file. For each page that it fills, Linux
+// may check up to 2 MiB of what is still to come.
+const maxWrite = 128 << 10
+
 // A Range is the Len bytes of Parts that follow the first Skip.
 type Range struct {
 	Parts     [][]byte
@@ -41,7 +45,7 @@ func (r Range) each(f func([]byte) bool) {
 		p = p[skipped:]
 		p = p[:min(len(p), left)]
 		skip, left = skip-skipped, left-len(p)
-		if len(p) > 0 && !f(p) {
+		if len(p) > 0 && (!f(p) || left == 0) {
 			return
 		}
 	}
@@ -73,9 +77,10 @@ func (r Range) call(trap uintptr, fd int, offset int64) (int, error) {
 	}
 }
 
-func (r Range) whole(trap uintptr, fd int, offset int64) error {
+func (r Range) whole(trap uintptr, fd int, offset int64, most int) error {
 	for r.Len > 0 {
-		n, err := r.call(trap, fd, offset)
+		piece, _ := r.Cut(min(r.Len, most))
+		n, err := piece.call(trap, fd, offset)
 		if err != nil {
 			return err
 		}
@@ -89,10 +94,12 @@ func (r Range) whole(trap uintptr, fd int, offset int64) error {
 }
 
 // ReadAt fills all of r from fd at offset.
-func (r Range) ReadAt(fd int, offset int64) error { return r.whole(unix.SYS_PREADV, fd, offset) }
+func (r Range) ReadAt(fd int, offset int64) error { return r.whole(unix.SYS_PREADV, fd, offset, r.Len) }
 
 // WriteAt writes all of r to fd at offset.
-func (r Range) WriteAt(fd int, offset int64) error { return r.whole(unix.SYS_PWRITEV, fd, offset) }
+func (r Range) WriteAt(fd int, offset int64) error {
+	return r.whole(unix.SYS_PWRITEV, fd, offset, maxWrite)
+}
 
 // Read is one readv into r.
 func (r Range) Read(fd int) (int, error) { return r.call(unix.SYS_READV, fd, 0) }

@@ -38,23 +38,22 @@ func OpenChain(size int64, fds []int) (*Chain, error) {
 	return c, nil
 }
 
-// source returns the descriptor that holds the block at offset, or -1.
-func (c *Chain) source(offset int64) int {
+// source returns the descriptor that holds the block at offset, or -1, and for how many
+// bytes that stays so, up to n.
+func (c *Chain) source(offset int64, n int) (fd, _ int) {
 	for _, l := range slices.Backward(c.levels) {
-		if l.blocks.has(offset) {
-			return l.fd
+		var has bool
+		if has, n = l.blocks.run(offset, n); has {
+			return l.fd, n
 		}
 	}
-	return -1
+	return -1, n
 }
 
 // ReadAt fills bufs, which make whole blocks, from offset.
 func (c *Chain) ReadAt(bufs [][]byte, offset int64) error {
 	for rest := iov.All(bufs); rest.Len > 0; {
-		fd, n := c.source(offset), BlockSize
-		for n < rest.Len && c.source(offset+int64(n)) == fd {
-			n += BlockSize
-		}
+		fd, n := c.source(offset, rest.Len)
 		var run iov.Range
 		run, rest = rest.Cut(n)
 		if fd < 0 {

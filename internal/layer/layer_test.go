@@ -166,9 +166,12 @@ func TestBlockSetAcrossWordsAndChunks(t *testing.T) {
 			}
 		}
 		require.Equal(t, modelExtents(model), set.extents())
-		for i, on := range model {
-			if set.has(int64(i)*BlockSize) != on {
-				t.Fatalf("block %d should be %t", i, on)
+		for i, same := len(model)-1, 0; i >= 0; i-- {
+			if same++; i+1 < len(model) && model[i+1] != model[i] {
+				same = 1
+			}
+			if has, n := set.run(int64(i)*BlockSize, (len(model)-i)*BlockSize); has != model[i] || n != same*BlockSize {
+				t.Fatalf("%d blocks from %d should be %t, not %d bytes %t", same, i, model[i], n, has)
 			}
 		}
 	})

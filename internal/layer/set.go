@@ -12,10 +12,26 @@ const chunkBlocks = 2048
 // it takes little more than a bit for each block of the disk.
 type blockSet map[int64]*[chunkBlocks / 64]uint64
 
-func (s blockSet) has(offset int64) bool {
-	block := offset / BlockSize
-	chunk := s[block/chunkBlocks]
-	return chunk != nil && chunk[block%chunkBlocks/64]&(1<<(block%64)) != 0
+// run says whether s has the block at offset, and for how many bytes that stays so, up to most.
+func (s blockSet) run(offset int64, most int) (has bool, n int) {
+	for block := offset / BlockSize; n < most; {
+		var word uint64
+		if chunk := s[block/chunkBlocks]; chunk != nil {
+			word = chunk[block%chunkBlocks/64] >> (block % 64)
+		}
+		if n == 0 {
+			has = word&1 != 0
+		}
+		if has {
+			word = ^word
+		}
+		left := 64 - int(block%64)
+		same := min(bits.TrailingZeros64(word), left)
+		if n, block = n+same*BlockSize, block+int64(same); same < left {
+			break
+		}
+	}
+	return has, min(n, most)
 }
 
 func (s blockSet) mark(e Extent, on bool) {

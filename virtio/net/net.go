@@ -39,7 +39,7 @@ const (
 
 const (
 	// Linux fills the receive queue when the link goes up, with 1.5 to 4 KiB an entry.
-	queueSize = 128
+	queueSize = 256
 	// maxFrame is the largest IP packet behind the virtio, Ethernet and VLAN headers.
 	maxFrame = headerSize + 18 + 65535
 	// turnBytes ends a turn, so that the guest starts on a batch while the next is moved.
