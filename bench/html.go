@@ -4,6 +4,7 @@ import (
 	_ "embed"
 	"html/template"
 	"io"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -19,11 +20,11 @@ const (
 	labelWidth = 320
 	barWidth   = 480
 	rowHeight  = 24
-	legendStep = 88
+	legendStep = 84
 )
 
-// palette is Okabe and Ito's, which stays apart for the colour-blind, and two greys.
-var palette = []string{"#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999", "#555555"}
+// palette is Okabe and Ito's, which stays apart for the colour-blind, and three greys.
+var palette = []string{"#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999", "#555555", "#cccccc"}
 
 type section struct {
 	Name  string
@@ -92,7 +93,7 @@ func newPlot(title string, results []Result) plot {
 	for _, x := range results {
 		most = max(most, x.Percentile(100))
 	}
-	at := func(value float64) float64 { return float64(int(labelWidth*10+max(value, 0)/most*barWidth*10)) / 10 }
+	at := func(value float64) float64 { return math.Round((labelWidth+max(value, 0)/most*barWidth)*10) / 10 }
 	for i, x := range results {
 		median := x.Percentile(50)
 		b := bar{Name: x.Name, Value: figure(median), Y: (i + 1) * rowHeight, End: at(x.Percentile(100))}

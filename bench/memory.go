@@ -45,7 +45,7 @@ func measureMemory(s *session) error {
 	if _, err := s.crowd("memory", engine, fewCopies); err != nil {
 		return err
 	}
-	for _, vmm := range s.plain {
+	for _, vmm := range s.vmms {
 		template, err := s.peerTemplate(vmm)
 		if err != nil {
 			return err

@@ -13,9 +13,7 @@ import (
 
 // peers is the other VMMs of a run.
 type peers struct {
-	plain []peer.VMM
-	// starters adds those that differ from a plain one only in how they start.
-	starters []peer.VMM
+	vmms     []peer.VMM
 	versions map[string]string
 }
 
@@ -24,7 +22,6 @@ func (r *run) findPeers(ctx context.Context) (notes []string, _ error) {
 	o := r.options
 	// With it, an emulated host hangs its guests too often to measure them.
 	noPVEOI := o.Clock != ""
-	var jailed []peer.VMM
 	if o.Firecracker == "" {
 		notes = append(notes, "Firecracker was not measured, since no program was named.")
 	} else {
@@ -32,29 +29,28 @@ func (r *run) findPeers(ctx context.Context) (notes []string, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		r.plain = append(r.plain, &peer.Firecracker{Program: program, NoPVEOI: noPVEOI})
+		r.vmms = append(r.vmms, &peer.Firecracker{Program: program, NoPVEOI: noPVEOI})
 		if o.FirecrackerJailer != "" {
 			inJail := &peer.Firecracker{Program: program, NoPVEOI: noPVEOI, IDs: jailer.IDRange{First: o.Config.FirstID, Count: o.Config.IDs}}
 			if inJail.Jailer, err = findProgram(o.FirecrackerJailer); err != nil {
 				return nil, err
 			}
-			jailed = append(jailed, inJail)
+			r.vmms = append(r.vmms, inJail)
 		}
 	}
 	if qemu, err := peer.FindQEMU(); err != nil {
 		notes = append(notes, "QEMU was not measured: "+err.Error())
 	} else {
 		qemu.NoPVEOI = noPVEOI
-		r.plain = append(r.plain, qemu)
+		r.vmms = append(r.vmms, qemu)
 	}
 	r.versions = map[string]string{}
-	for _, vmm := range r.plain {
+	for _, vmm := range r.vmms {
 		var err error
 		if r.versions[vmm.Name()], err = vmm.Version(ctx); err != nil {
 			return nil, err
 		}
 	}
-	r.starters = append(jailed, r.plain...)
 	return notes, nil
 }
 
@@ -111,7 +107,7 @@ type contender struct {
 func (s *session) contenders() ([]contender, error) {
 	box, err := s.plainSandbox(guestMiB)
 	all := []contender{{"bulkhead", box}}
-	for _, vmm := range s.plain {
+	for _, vmm := range s.vmms {
 		if err != nil {
 			break
 		}

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,6 +35,14 @@ func (r *run) newSession(ctx context.Context) *session {
 }
 
 func (s *session) alive() { s.watchdog.Reset(s.options.Config.Timeout) }
+
+// patience is shorter on an emulated host, whose clock crawls while a guest is hung.
+func (s *session) patience(longest time.Duration) time.Duration {
+	if s.options.Clock == "" || longest == 0 {
+		return s.options.Config.Timeout
+	}
+	return min(s.options.Config.Timeout, 3*longest+50*time.Millisecond)
+}
 
 func (s *session) end(err error) error {
 	s.watchdog.Stop()
@@ -93,15 +102,20 @@ type trial struct {
 // round fills caches and is not counted.
 func (s *session) sample(trials ...trial) error {
 	enough := func(t trial) bool { return len(s.report.find(t.name).Samples) >= s.options.Samples }
+	defer s.alive()
+	longest := make([]time.Duration, len(trials))
 	for round := 0; slices.ContainsFunc(trials, func(t trial) bool { return !enough(t) }); round++ {
-		for _, t := range trials {
+		for i, t := range trials {
 			// What the last sample left to the kernel must not land in this one.
 			time.Sleep(30 * time.Millisecond)
-			s.alive()
+			s.watchdog.Reset(s.patience(longest[i]))
+			began := time.Now()
 			taken := &sample{session: s}
-			if err := errors.Join(t.take(taken), context.Cause(s.ctx)); err != nil {
+			err := t.take(taken)
+			if err = cmp.Or(context.Cause(s.ctx), err); err != nil {
 				return fmt.Errorf("%s: %w", t.name, err)
 			}
+			longest[i] = max(longest[i], time.Since(began))
 			if round > 0 && !enough(t) {
 				s.report.add(append([]Result{taken.result(t)}, taken.others...)...)
 			}

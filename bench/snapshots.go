@@ -8,6 +8,18 @@ import (
 	"github.com/bulkhead-vm/bulkhead"
 )
 
+// fork takes the time from the call of Fork to the first output of a command in the copy.
+func (m *sample) fork(box *bulkhead.Sandbox, command []string) error {
+	ctx := m.start()
+	forks, err := box.Fork(ctx, 1)
+	if err != nil {
+		return err
+	}
+	at, err := greet(ctx, sandbox{forks[0]}, command)
+	m.stop("command", at)
+	return errors.Join(err, forks[0].Close())
+}
+
 func measureFork(s *session) error {
 	var trials []trial
 	for _, c := range []struct {
@@ -25,16 +37,10 @@ func measureFork(s *session) error {
 			if err := dirty(); err != nil {
 				return err
 			}
-			ctx := m.start()
-			forks, err := box.Fork(ctx, 1)
-			if err != nil {
-				return err
-			}
-			at, err := greet(ctx, sandbox{forks[0]}, echo)
-			m.stop("command", at)
+			err := m.fork(box.Sandbox, echo)
 			m.also("fork/pause/"+name, "ms", milliseconds(box.Info().LastPause))
 			m.also("fork/written/"+name, "MiB", float64(box.Info().LastWritten)/mib)
-			return errors.Join(err, forks[0].Close())
+			return err
 		}})
 	}
 	return s.sample(trials...)

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,7 +29,8 @@ func (s *session) create(name string, engine *bulkhead.Engine, spec bulkhead.Spe
 		}
 		at, err := greet(ctx, sandbox{box}, command)
 		m.stop("command", at)
-		return errors.Join(err, box.Close())
+		// The next spare must not be made during another trial.
+		return cmp.Or(err, box.Close(), engine.Warm(s.ctx, spec))
 	}}
 }
 
@@ -62,7 +64,7 @@ func measureBoot(s *session) error {
 		return err
 	}
 	trials := []trial{s.create("boot/vmm=bulkhead", engine, small, echo), s.create("boot/vmm=bulkhead/root=16GiB", engine, large, echo)}
-	for _, vmm := range s.starters {
+	for _, vmm := range s.vmms {
 		trials = append(trials, s.launch("boot", vmm, peer.Shape{}))
 	}
 	return s.sample(trials...)
@@ -100,7 +102,7 @@ func measureCreate(s *session) error {
 		s.create("create/vmm=bulkhead/spare/memory=2GiB", ready, s.spec(2048), echo),
 		s.create("create/vmm=bulkhead", bare, s.spec(guestMiB), echo),
 	}
-	for _, vmm := range s.starters {
+	for _, vmm := range s.vmms {
 		template, err := s.peerTemplate(vmm)
 		if err != nil {
 			return err
@@ -150,18 +152,17 @@ func measurePython(s *session) error {
 	if err != nil {
 		return err
 	}
-	if _, err := greet(s.ctx, sandbox{box}, python); err != nil {
+	parent, err := bare.Create(s.ctx, spec)
+	if err != nil {
 		return err
 	}
-	s.alive()
-	warmed, err := box.Snapshot(s.ctx, bulkhead.SnapshotOptions{})
-	if err != nil {
+	if _, err := greet(s.ctx, sandbox{parent}, python); err != nil {
 		return err
 	}
 	return s.sample(
 		s.create("python/from=template", ready, spec, python),
-		s.create("python/from=snapshot", ready, bulkhead.Spec{Snapshot: warmed.Name}, python),
 		roundTrip("python/again", sandbox{box}, python),
+		trial{"python/from=fork", "ms", func(m *sample) error { return m.fork(parent, python) }},
 	)
 }
 

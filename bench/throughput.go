@@ -61,7 +61,7 @@ func measureNetwork(s *session) error {
 	if err := add("bulkhead", s.bootOnLink); err != nil {
 		return err
 	}
-	for _, vmm := range s.plain {
+	for _, vmm := range s.vmms {
 		err := add(vmm.Name(), func(link *peer.Link) (guest, error) {
 			g, err := s.startPeer(vmm, peer.Shape{Link: link})
 			return agent(g.Dial), err

@@ -15,5 +15,5 @@ say "This machine cannot run sandboxes itself (see \"out/bin/bulkhead doctor\"),
 exec "$out/bin/bulkhead-emulate" --icount --memory 8G -- bash -ec '
 	mkdir /run/bench && mount -t tmpfs -o size=75% tmpfs /run/bench
 	cp -r "$0"/{bin,lib} /run/bench
-	modprobe -a vhost_vsock vhost_net
+	modprobe -a vhost_vsock vhost_net nf_tables nfnetlink_log nft_log nft_tproxy nft_reject_inet
 	exec /run/bench/bin/bulkhead --state /run/bench/state bench --guest-timeout 5s --retries 20 "$@"' "$out" "$@"

@@ -47,7 +47,7 @@ func newBenchCommand() *cobra.Command {
 	flags.IntVar(&options.Crowd, "crowd", 200, "the `number` of sandboxes that the group density keeps alive")
 	flags.IntVar(&options.Retries, "retries", 0, "the `number` of times that a group may start again after a failure")
 	flags.StringVar(&options.Firecracker, "firecracker", "", "measure this `program` too")
-	flags.StringVar(&options.FirecrackerJailer, "firecracker-jailer", "", "and its starts under this `program`")
+	flags.StringVar(&options.FirecrackerJailer, "firecracker-jailer", "", "and again under this `program`")
 	flags.StringVar(&options.Python, "python", "", "a root disk or an `image` that has python3")
 	flags.StringArrayVar(&from, "from", nil, "measure nothing, and print this JSON `file`; several are pooled")
 	flags.BoolVar(&benchstat, "benchstat", false, "print Go's benchmark format")

@@ -85,12 +85,16 @@ func (f *Firecracker) stage(g *Guest) (setup acceptor, err error) {
 	}
 	g.cleanup.Close(id)
 	g.cleanup.Push(func() error {
-		if err := os.Remove(filepath.Join("/sys/fs/cgroup", cgroupOf(g))); !errors.Is(err, fs.ErrNotExist) {
+		if err := os.Remove(filepath.Join("/sys/fs/cgroup", cgroupOf(g))); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
+		_ = os.Remove(filepath.Join("/sys/fs/cgroup", jailerCgroup)) // unless another guest is in it
 		return nil
 	})
 	g.user = int(id.Value())
+	if g.Link != nil {
+		err = g.Link.give(g.user)
+	}
 	for _, name := range append(owned, diskFile) {
 		err = errors.Join(err, os.Chown(g.path(name), g.user, g.user))
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/netns"
@@ -35,9 +36,15 @@ func NewLink() (_ *Link, err error) {
 			return err
 		}
 		l.cleanup.Close(l.namespace)
-		tap := &netlink.Tuntap{LinkAttrs: netlink.LinkAttrs{Name: tapName}, Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR}
+		if err := setTap(unix.TUNSETPERSIST, 1); err != nil {
+			return err
+		}
+		tap, err := netlink.LinkByName(tapName)
+		if err != nil {
+			return err
+		}
 		address := &netlink.Addr{IPNet: &net.IPNet{IP: net.ParseIP(netfilter.GatewayAddr), Mask: net.CIDRMask(netfilter.PrefixBits, 32)}}
-		if err := errors.Join(netlink.LinkAdd(tap), netlink.AddrAdd(tap, address), netlink.LinkSetUp(tap)); err != nil {
+		if err := errors.Join(netlink.AddrAdd(tap, address), netlink.LinkSetUp(tap)); err != nil {
 			return err
 		}
 		if l.Listener, err = net.Listen("tcp", netfilter.GatewayAddr+":0"); err == nil {
@@ -49,6 +56,20 @@ func NewLink() (_ *Link, err error) {
 		return nil, fmt.Errorf("make a link: %w", err)
 	}
 	return l, nil
+}
+
+// setTap makes the tap if need be, and changes one of its settings.
+func setTap(request uint, value int) error {
+	tap, err := netns.OpenTap(tapName)
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.IoctlSetInt(int(tap.Fd()), request, value), tap.Close())
+}
+
+// give lets a user open the tap by its name.
+func (l *Link) give(user int) error {
+	return l.do(func() error { return setTap(unix.TUNSETOWNER, user) })
 }
 
 func (l *Link) do(f func() error) error { return netns.Do(netns.Enter(l.namespace), f) }

@@ -73,9 +73,9 @@ func (q *QEMU) start(ctx context.Context, g *Guest) error {
 	cmd := exec.Command(q.Program, "-enable-kvm", "-cpu", cpu, "-smp", "1", "-m", fmt.Sprintf("%dM", g.Memory>>20),
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-sandbox", "on", "-global", "virtio-mmio.force-legacy=false")
 	add := func(args ...string) { cmd.Args = append(cmd.Args, args...) }
-	// Linux finds the devices in the order of their buses.
-	buses := 0
-	device := func(kind string) { add("-device", fmt.Sprintf("%s,bus=virtio-mmio-bus.%d", kind, buses)); buses++ }
+	// QEMU names the devices to Linux from the last bus to the first.
+	bus := 7
+	device := func(kind string) { add("-device", fmt.Sprintf("%s,bus=virtio-mmio-bus.%d", kind, bus)); bus-- }
 	for i, name := range []string{agentFile, rootFile, diskFile} {
 		add("-drive", fmt.Sprintf("id=disk%d,if=none,format=raw,file.locking=off,readonly=%s,file=%s", i, onOff(name != diskFile), name))
 		device(fmt.Sprint("virtio-blk-device,drive=disk", i))
