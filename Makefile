@@ -8,17 +8,18 @@
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
+# make dist              a tarball and a .deb in out/dist; MAINTAINER names their maker
 # make lint, make clean
 
 # These reach the scripts through the environment and unexpanded, so that neither
 # make nor a shell reads anything into them.
-text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME JOBS
+text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME JOBS MAINTAINER
 $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=
 
 .PHONY: build binaries kernel userland fixtures run test unit-test emulate-test host-test \
-	soak fuzz bench lint clean run-tools test-tools
+	soak fuzz bench dist lint clean run-tools test-tools
 .NOTPARALLEL:
 
 build: binaries userland kernel
@@ -59,6 +60,9 @@ soak: test-tools build fixtures
 
 bench: run-tools build
 	@scripts/bench.sh
+
+dist: run-tools build
+	@scripts/dist.sh
 
 clean:
 	@scripts/clean.sh
