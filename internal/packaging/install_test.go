@@ -30,12 +30,12 @@ func shell(t *testing.T, dir, script string, args ...string) string {
 	return string(out)
 }
 
-// fromReadme returns the first line there that starts with prefix, less its comment.
-func fromReadme(t *testing.T, prefix string) string {
-	text, err := os.ReadFile("../../README.md")
+// fromManual returns the first line of a page that starts with prefix, less its comment.
+func fromManual(t *testing.T, page, prefix string) string {
+	text, err := os.ReadFile(filepath.Join("../..", page))
 	require.NoError(t, err)
 	line := regexp.MustCompile(`(?m)^` + regexp.QuoteMeta(prefix) + `[^#\n]*`).Find(text)
-	require.NotNil(t, line, "the README has no %q", prefix)
+	require.NotNil(t, line, "%s has no %q", page, prefix)
 	return string(line)
 }
 
@@ -51,14 +51,14 @@ func TestEmulatedEveryWayToInstallRunsASandbox(t *testing.T) {
 		git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -qm copy
 		git clone -q "file://$1/origin" "$1/bulkhead"
 		rm -rf "$1/origin"`, top)
-	assert.Regexp(t, `^Linux \w+ 6\.`, shell(t, clone, fromReadme(t, "make run")), "a clone and the README's command")
+	assert.Regexp(t, `^Linux \w+ 6\.`, shell(t, clone, fromManual(t, "README.md", "make run")), "a clone and the README's command")
 
 	shell(t, clone, `make dist && mv out/dist/* ..`)
 	shell(t, top, `
 		mkdir embedder && cd embedder
 		cp ../bulkhead/examples/embed/main.go .
 		go mod init example.com/embedder
-		`+fromReadme(t, "go mod edit")+`
+		`+fromManual(t, "docs/install.md", "go mod edit")+`
 		CGO_ENABLED=0 go build -mod=mod -trimpath`)
 	shell(t, top, `rm -rf bulkhead && mkdir moved && tar -C moved --strip-components=1 -xf bulkhead-*.tar.gz`)
 
