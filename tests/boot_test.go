@@ -27,6 +27,22 @@ func TestColdBootsNeverFail(t *testing.T) {
 	}
 }
 
+func TestOnlyTheRuntimesMonitorsOversleep(t *testing.T) {
+	box := create(t, open(t, bulkhead.Config{}), bulkhead.Spec{})
+	inGuest := sh(t, box, `cd /proc/1/task; for id in *; do set -- "$@" /proc/$id/timerslack_ns; done; cat /proc/self/timerslack_ns "$@"`)
+	require.Regexp(t, `^(50000\n)+1000000(\n50000)+$`, inGuest)
+
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", box.Info().PID))
+	require.NoError(t, err)
+	var onHost []byte
+	for _, thread := range threads {
+		slack, err := os.ReadFile("/proc/" + thread.Name() + "/timerslack_ns")
+		require.NoError(t, err)
+		onHost = append(onHost, slack...)
+	}
+	require.Regexp(t, `^(50000\n)*10000000\n(50000\n)*$`, string(onHost))
+}
+
 func TestLargeGuestUsesAllItsCPUsAndMemory(t *testing.T) {
 	spec := debian()
 	spec.Cold, spec.CPUs, spec.Memory = true, 4, 5*gib

@@ -14,13 +14,21 @@ import (
 // Calm lets the monitor of a running Go program oversleep by slack. It needs
 // CAP_SYS_NICE, and does nothing if it cannot, which costs only time.
 func Calm(pid int, slack time.Duration) {
+	if id := monitor(pid); id != "" {
+		_ = os.WriteFile("/proc/"+id+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
+	}
+}
+
+// monitor returns that thread's id. The kernel lists threads by age, and the runtime
+// starts this one first.
+func monitor(pid int) string {
 	tasks, err := os.Open("/proc/" + strconv.Itoa(pid) + "/task")
 	if err != nil {
-		return
+		return ""
 	}
 	defer tasks.Close()
-	// The kernel lists threads by age, and the runtime starts this one first.
 	if ids, _ := tasks.Readdirnames(2); len(ids) == 2 {
-		_ = os.WriteFile("/proc/"+ids[1]+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
+		return ids[1]
 	}
+	return ""
 }
