@@ -35,7 +35,7 @@ func Do(enter, f func() error) error {
 	return <-done
 }
 
-// EnterNew, for Do, moves the calling thread to a new namespace.
+// EnterNew moves the calling thread to a new namespace. It is meant for Do.
 func EnterNew() error {
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 		return fmt.Errorf("make a network namespace, which needs root and room in user.max_net_namespaces: %w", err)

@@ -21,7 +21,7 @@ import (
 // prepare makes a machine with memory and no devices.
 func (s *server) prepare(c *control.Machine, layers []int) (err error) {
 	if old := s.machine; old != nil {
-		go old.Close() //nolint:errcheck // it never ran, and KVM takes its time
+		go old.Close() // it never ran, and KVM takes its time
 	}
 	runtime.GOMAXPROCS(min(c.CPUs, vmm.MaxCPUs) + spareThreads)
 	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: c.CPUs, Memory: c.Memory}); err != nil {
