@@ -36,9 +36,10 @@ func (r *run) newSession(ctx context.Context) *session {
 
 func (s *session) alive() { s.watchdog.Reset(s.options.Config.Timeout) }
 
-// patience is shorter on an emulated host, whose clock crawls while a guest is hung.
+// patience is short if a group can start again on an emulated host, whose clock crawls
+// while a guest is hung.
 func (s *session) patience(longest time.Duration) time.Duration {
-	if s.options.Clock == "" || longest == 0 {
+	if s.options.Clock == "" || s.options.Retries == 0 || longest == 0 {
 		return s.options.Config.Timeout
 	}
 	return min(s.options.Config.Timeout, 3*longest+50*time.Millisecond)

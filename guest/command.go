@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/sysmon"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
 )
 
@@ -195,7 +196,8 @@ func (l *launch) exec(cgroup int) (pid int, err error) {
 		defer func() { _ = unix.Chdir("/") }()
 		attr.Dir = ""
 	}
-	if pid, err = syscall.ForkExec(l.program, l.args, &attr); err == nil {
+	sysmon.Punctually(func() { pid, err = syscall.ForkExec(l.program, l.args, &attr) })
+	if err == nil {
 		return pid, nil
 	}
 	missing := errors.Is(err, unix.ENOENT)

@@ -1,14 +1,18 @@
 // Package sysmon calms the Go runtime's monitor thread in the VMM and in the agent.
 //
 // While a Go program works, that thread wakes every 70 µs. In a guest each time costs
-// three exits, and on the host it can take a vCPU's place. Only that thread may sleep
-// longer: the others hold work while they do, and a child inherits its thread's slack.
+// three exits, and on the host it can take a vCPU's place. The other threads are left
+// alone, since they hold work while they sleep. But a thread that the monitor starts
+// inherits its slack, so a calmed program starts processes through Punctually.
 package sysmon
 
 import (
 	"os"
+	"runtime"
 	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Calm lets the monitor of a running Go program oversleep by slack. It needs
@@ -17,6 +21,14 @@ func Calm(pid int, slack time.Duration) {
 	if id := monitor(pid); id != "" {
 		_ = os.WriteFile("/proc/"+id+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
 	}
+}
+
+// Punctually calls f on a thread that has Linux's usual slack.
+func Punctually(f func()) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(50*time.Microsecond), 0, 0, 0) // it cannot fail
+	f()
 }
 
 // monitor returns that thread's id. The kernel lists threads by age, and the runtime
