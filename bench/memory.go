@@ -81,7 +81,33 @@ func measureDensity(s *session) error {
 	if err != nil {
 		return err
 	}
+	if err := s.idleLoad(boxes); err != nil {
+		return err
+	}
 	return errors.Join(creates(len(boxes)), s.closeAll(boxes))
+}
+
+// idleLoad reports how much of one CPU a crowd takes. A guest that has hung shows here.
+func (s *session) idleLoad(boxes []*bulkhead.Sandbox) error {
+	if s.options.Config.NoCgroups {
+		s.report.note("A crowd's CPU was not measured, since cgroups count it.")
+		return nil
+	}
+	var used [2]time.Duration
+	began := time.Now()
+	for i := range used {
+		s.rest(time.Duration(i) * 4 * time.Second)
+		for _, box := range boxes {
+			usage, err := box.Usage()
+			if err != nil {
+				return err
+			}
+			used[i] += usage.CPU
+		}
+	}
+	load := 100 * float64(used[1]-used[0]) / float64(time.Since(began))
+	s.report.add(single(fmt.Sprint("density/host/cpu/alive=", len(boxes)), "percent", load))
+	return nil
 }
 
 func (s *session) crowd(group string, engine *bulkhead.Engine, n int) (boxes []*bulkhead.Sandbox, err error) {
@@ -110,6 +136,7 @@ func (s *session) weigh(group, vmm string, n int, start func() (pid int, err err
 	if err != nil {
 		return err
 	}
+	s.rest(6 * time.Second) // until a guest has done what Linux puts off at boot
 	after, err := s.availableKiB()
 	if err != nil {
 		return err
@@ -132,8 +159,7 @@ func (s *session) weigh(group, vmm string, n int, start func() (pid int, err err
 
 // availableKiB counts the free pages that each CPU keeps, which MemAvailable leaves out.
 func (s *session) availableKiB() (uint64, error) {
-	time.Sleep(200 * time.Millisecond) // for the kernel to free what has ended
-	s.alive()
+	s.rest(200 * time.Millisecond) // for the kernel to free what has ended
 	available, err := readNumber("/proc/meminfo", "MemAvailable:")
 	zones, zonesErr := os.ReadFile("/proc/zoneinfo")
 	for line := range strings.Lines(string(zones)) {

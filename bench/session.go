@@ -36,6 +36,16 @@ func (r *run) newSession(ctx context.Context) *session {
 
 func (s *session) alive() { s.watchdog.Reset(s.options.Config.Timeout) }
 
+// rest waits, and that does not count against any step.
+func (s *session) rest(d time.Duration) {
+	s.watchdog.Stop()
+	defer s.alive()
+	select {
+	case <-time.After(d):
+	case <-s.ctx.Done():
+	}
+}
+
 // patience is short if a group can start again on an emulated host, whose clock crawls
 // while a guest is hung.
 func (s *session) patience(longest time.Duration) time.Duration {

@@ -76,7 +76,7 @@ func TestBenchMeasuresAPeerOnTheSameGuest(t *testing.T) {
 func TestBenchMeasuresBulkheadAlone(t *testing.T) {
 	only, figures := "--only=^(command|snapshot|throughput|cpu)$", 1+3+4+4
 	if rounds(0, 1) == 1 {
-		only, figures = "--only=", 54
+		only, figures = "--only=", 55
 	}
 	results, _ := benchmark(t, false, only, "--crowd=10", "--python", debian().RootFS)
 	assert.Len(t, results, figures)
