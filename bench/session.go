@@ -47,12 +47,12 @@ func (s *session) rest(d time.Duration) {
 }
 
 // patience is short if a group can start again on an emulated host, whose clock crawls
-// while a guest is hung.
+// while a guest is hung. It still allows for a snapshot that merges layers.
 func (s *session) patience(longest time.Duration) time.Duration {
 	if s.options.Clock == "" || s.options.Retries == 0 || longest == 0 {
 		return s.options.Config.Timeout
 	}
-	return min(s.options.Config.Timeout, 3*longest+50*time.Millisecond)
+	return min(s.options.Config.Timeout, 10*longest+50*time.Millisecond)
 }
 
 func (s *session) end(err error) error {

@@ -39,9 +39,9 @@ func printable(lines []string) (safe []string) {
 // figure writes a number to about three places.
 func figure(x float64) string {
 	switch {
-	case x >= 100:
+	case x >= 99.95:
 		return fmt.Sprintf("%.0f", x)
-	case x >= 10:
+	case x >= 9.995:
 		return fmt.Sprintf("%.1f", x)
 	}
 	return fmt.Sprintf("%.2f", x)
