@@ -72,6 +72,7 @@ modules() { CGO_ENABLED=0 go list -C "$1" -deps -f '{{with .Module}}{{if not .Ma
 done
 
 mkdir -p "$out/dist"
+rm -f "$out"/dist/bulkhead{-*-linux-amd64.tar.gz,_*_amd64.deb} # so that a pattern finds one version
 tarball=$out/dist/$name.tar.gz
 tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -cf - "$name" | gzip -n >"$stage/tarball"
 mv "$stage/tarball" "$tarball"
