@@ -117,10 +117,15 @@ const ownKey = "The owner's key is used."
 
 var apiChecks = []check{
 	{"no-key", "Over TCP, a request with no key is refused.", ownKey, func(t *trial) bool { return t.lists(pick(t, "", t.service().ownerKey)) }},
-	{"wrong-key", "So is one whose key is wrong in its last character.", ownKey, func(t *trial) bool {
+	{"wrong-key", "So is one whose key is wrong in any one character.", ownKey, func(t *trial) bool {
 		key := t.service().ownerKey
-		wrong := key[:len(key)-1] + map[bool]string{true: "b", false: "a"}[strings.HasSuffix(key, "a")]
-		return t.lists(pick(t, wrong, key))
+		for i := range key {
+			wrong := key[:i] + map[bool]string{true: "b", false: "a"}[key[i] == 'a'] + key[i+1:]
+			if t.lists(pick(t, wrong, key)) {
+				return true
+			}
+		}
+		return false
 	}},
 	{"removed-key", "So is one whose key has been removed.", "The key is kept.", func(t *trial) bool {
 		s := t.service()
