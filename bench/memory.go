@@ -107,6 +107,9 @@ func (s *session) idleLoad(boxes []*bulkhead.Sandbox) error {
 	}
 	load := 100 * float64(used[1]-used[0]) / float64(time.Since(began))
 	s.report.add(single(fmt.Sprint("density/host/cpu/alive=", len(boxes)), "percent", load))
+	if load > 20 {
+		s.report.note("The crowd was not idle, so the creates among it had to compete for a CPU.")
+	}
 	return nil
 }
 
