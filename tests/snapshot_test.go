@@ -226,14 +226,13 @@ func TestBalloonReturnsFreedMemory(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			box := create(t, engine, bulkhead.Spec{Cold: cold})
 			defer box.Close()
-			shell := snapStartShell(t, box)
 			snapWrite(t, box, "dev/shm/kept", "kept")
-			const size = 12 * mib
+			// No command may run meanwhile. Its pages would lie among the file's, and
+			// leave holes too small to be reported.
+			const size = 32 * mib
 			snapWrite(t, box, "dev/shm/big", strings.Repeat("x", size))
 			full := snapHostMemory(t, box, "status", "RssAnon")
 			require.NoError(t, box.FS().Remove("dev/shm/big"))
-			// Linux would keep up to an eighth of its memory on a list for the CPU, unreported.
-			require.Empty(t, shell.ask(t, box, "echo 1000 >/proc/sys/vm/percpu_pagelist_high_fraction; echo 1 >/proc/sys/vm/compact_memory"))
 			snapAwait(t, "the host to get the pages back", func() bool { return snapHostMemory(t, box, "status", "RssAnon") < full-size/2 })
 			t.Logf("from %d KiB to %d", full>>10, snapHostMemory(t, box, "status", "RssAnon")>>10)
 			assert.Equal(t, "kept", snapRead(t, snapFork(t, box, 1)[0], "dev/shm/kept"))
