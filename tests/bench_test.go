@@ -4,6 +4,7 @@ package tests
 
 import (
 	"bytes"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -74,10 +75,16 @@ func TestBenchMeasuresAPeerOnTheSameGuest(t *testing.T) {
 
 // The other groups take minutes on an emulated host, and are left to "make soak".
 func TestBenchMeasuresBulkheadAlone(t *testing.T) {
-	only, figures := "--only=^(command|snapshot|throughput|cpu)$", 1+3+4+4
+	only, want := "--only=^(command|snapshot|throughput|cpu)$", map[string]int{"command": 1, "snapshot": 3, "throughput": 4, "cpu": 4}
 	if rounds(0, 1) == 1 {
-		only, figures = "--only=", 55
+		only = "--only="
+		maps.Copy(want, map[string]int{"boot": 2, "create": 5, "python": 3, "fork": 12, "rate": 3, "memory": 3, "density": 7, "network": 2, "gateway": 4})
 	}
 	results, _ := benchmark(t, false, only, "--crowd=10", "--python", debian().RootFS)
-	assert.Len(t, results, figures)
+	figures := map[string]int{}
+	for name := range results {
+		group, _, _ := strings.Cut(name, "/")
+		figures[group]++
+	}
+	assert.Equal(t, want, figures)
 }
