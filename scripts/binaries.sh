@@ -3,11 +3,10 @@
 . "$(dirname "$0")/lib.sh"
 lock binaries
 umask 022
-export CGO_ENABLED=0
 
 # compile OUTPUT LDFLAGS PACKAGE... builds under out/work, where Go skips what is
 # up to date. A VCS stamp would change every program at every commit.
-compile() { go build -trimpath -buildvcs=false -o "$work/$1" -ldflags="$2" "${@:3}"; }
+compile() { go build -buildvcs=false -o "$work/$1" -ldflags="$2" "${@:3}"; }
 
 # program_disk NAME ITEM... makes a disk of programs, given as PATH=PROGRAM, and empty folders.
 program_disk() {

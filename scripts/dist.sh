@@ -61,7 +61,7 @@ The programs hold Go's standard library and other Go modules, whose licences are
 in licenses/.
 END
 install -D -m 644 /usr/share/common-licenses/GPL-2 "$doc/licenses/linux/COPYING"
-modules() { CGO_ENABLED=0 go list -C "$1" -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' "${@:2}"; }
+modules() { go list -C "$1" -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' "${@:2}"; }
 {
 	echo "go $(go env GOROOT)"
 	modules . ./cmd/...

@@ -65,7 +65,7 @@ status=0
 memory=4G
 for package in "${packages[@]}"; do
 	binary=$run/bin/$(tr ./ _- <<<"$package").test
-	if ! CGO_ENABLED=0 go test -c -tags host -o "$binary" "$package"; then
+	if ! go test -c -tags host -o "$binary" "$package"; then
 		printf 'FAIL\t%s [build failed]\n' "$module${package#.}"
 		status=1
 		continue
@@ -79,7 +79,7 @@ for package in "${packages[@]}"; do
 	case $package in
 	./tests)
 		memory=${MEMORY:-8G}
-		if [[ ${names[*]} == *Example* ]]; then CGO_ENABLED=0 go build -o "$out/fixtures/examples/" ./examples/... || status=1; fi
+		if [[ ${names[*]} == *Example* ]]; then go build -o "$out/fixtures/examples/" ./examples/... || status=1; fi
 		for name in "${names[@]}"; do add_job $kvm "$package" "$binary" "^$name\$$subtests"; done
 		;;
 	*)

@@ -5,6 +5,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # Debian leaves mkfs and its kin off an ordinary user's PATH.
 PATH=$PATH:/usr/sbin:/sbin
+# Programs are static. With the same flags, every script shares what Go has compiled.
+GOFLAGS="$(go env GOFLAGS 2>/dev/null || true) -trimpath"
+export CGO_ENABLED=0 GOFLAGS
 out=$PWD/out
 assets=$out/lib/bulkhead
 work=$out/work

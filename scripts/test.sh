@@ -6,12 +6,13 @@ status=0
 for kind; do
 	case $kind in
 	unit)
-		go test -race ./... || status=1
+		CGO_ENABLED=1 go test -race ./... || status=1
 		go test -C guest/userland ./... || status=1
 		;;
 	emulate)
 		mapfile -t packages < <(tagged_packages emulate ./...)
-		go test -count=1 -timeout 30m -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
+		# Each waits much on one emulated CPU, so they all run at once.
+		go test -p ${#packages[@]} -count=1 -timeout 30m -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
 		;;
 	host) scripts/host-test.sh || status=1 ;;
 	*) die "no tests of the kind \"$kind\"" ;;

@@ -3,7 +3,6 @@
 . "$(dirname "$0")/lib.sh"
 lock userland
 umask 022
-export CGO_ENABLED=0
 
 # makebb recompiles everything each time, so its result is kept by content.
 key=$({

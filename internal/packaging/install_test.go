@@ -8,7 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"strings"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -20,11 +20,8 @@ func shell(t *testing.T, dir, script string, args ...string) string {
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(t.Context(), "bash", append([]string{"-euo", "pipefail", "-c", script, "bash"}, args...)...)
 	cmd.Dir, cmd.Stderr = dir, &stderr
-	for _, entry := range os.Environ() {
-		if !strings.HasPrefix(entry, "BULKHEAD_") && !strings.HasPrefix(entry, "MAKE") && !strings.HasPrefix(entry, "CMD=") {
-			cmd.Env = append(cmd.Env, entry)
-		}
-	}
+	// A user's shell has none of what make and the scripts export.
+	cmd.Env = slices.DeleteFunc(os.Environ(), regexp.MustCompile(`^(BULKHEAD_|MAKE|CMD=|CGO_ENABLED=|GOFLAGS=)`).MatchString)
 	out, err := cmd.Output()
 	require.NoError(t, err, "%s\n%s\n%s", script, out, &stderr)
 	return string(out)
