@@ -60,8 +60,9 @@ func newFixture(t testing.TB) *fixture {
 	tcp, err := ListenTCP("127.0.0.1:0", nil, false)
 	require.NoError(t, err)
 	f.url = "http://" + tcp.Addr().String()
-	served := make(chan error)
-	go func() { served <- s.Serve(t.Context(), unix, tcp) }()
+	// A testing.F may not be used once its fuzzing has begun.
+	ctx, served := t.Context(), make(chan error)
+	go func() { served <- s.Serve(ctx, unix, tcp) }()
 	t.Cleanup(func() {
 		require.NoError(t, <-served)
 		require.NoError(t, s.Close())
