@@ -1,16 +1,20 @@
 #!/bin/bash
 # Runs go vet and golangci-lint on both modules, with every build tag.
-# With --install, only fetches and builds golangci-lint.
+# With --install, only installs golangci-lint.
 . "$(dirname "$0")/lib.sh"
 
-version=v2.12.0
+version=2.12.2
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/bulkhead/golangci-lint-$version
-linter=$tools/golangci-lint
+linter=$tools/bin/golangci-lint
 lock lint
 if [ ! -x "$linter" ]; then
 	say "Installing golangci-lint $version in $tools"
-	GOBIN=$tools go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$version" 2>"$work/lint.log" ||
-		die "$(tail -n 20 "$work/lint.log")"
+	rm -rf "$tools"
+	# Building it takes minutes, so that is the second choice.
+	{
+		micromamba create -qy -p "$tools" --override-channels -c conda-forge "golangci-lint=$version" ||
+			GOBIN=$tools/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$version"
+	} </dev/null >"$work/lint.log" 2>&1 || die "$(tail -n 20 "$work/lint.log")"
 fi
 if [ "${1:-}" = --install ]; then exit; fi
 
