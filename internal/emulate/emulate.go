@@ -1,16 +1,18 @@
 // Package emulate runs a command on an emulated x86-64 host that has a working
 // KVM, for machines whose own KVM is missing or cannot boot Linux. QEMU plays
-// the hardware, the distribution supplies the kernel, and this same program is
-// the host's init.
+// AMD's hardware and Bochs Intel's, the distribution supplies the kernel, and this
+// same program is the host's init.
 //
 // It trusts the command, which can read every file that the caller can. It is a
 // convenience and not a sandbox.
 package emulate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -44,7 +46,11 @@ const (
 // Options describe one run.
 type Options struct {
 	Command   []string
-	Memory    int64         // bytes; default DefaultMemory
+	CPU       string        // "amd", the default, or a key of intelModels
+	CPUs      int           // default 1, which is all that AMD's host can have
+	SMT       bool          // the CPUs are threads, two to a core
+	Linux     string        // a key of debianSuites; default the distribution's own kernel
+	Memory    int64         // bytes; default DefaultMemory, or on Intel's host all that it can have
 	ICount    bool          // advance the host's clock 1 ns per instruction
 	Shares    []string      // folders where writes reach this machine
 	StateDisk string        // a file that keeps /scratch; default a fresh disk
@@ -95,9 +101,54 @@ func firstForwarded(signals <-chan os.Signal) syscall.Signal {
 	}
 }
 
+// vendor decides the emulator and the devices.
+type vendor string
+
+const (
+	vendorAMD   vendor = "amd"
+	vendorIntel vendor = "intel"
+)
+
+func (o *Options) vendor() vendor {
+	if intelModels[o.CPU] != "" {
+		return vendorIntel
+	}
+	return vendorAMD
+}
+
+func (o *Options) normalizeHardware() error {
+	o.CPU, o.CPUs = cmp.Or(o.CPU, string(vendorAMD)), cmp.Or(o.CPUs, 1)
+	intel := o.vendor() == vendorIntel
+	if intel {
+		o.Memory = cmp.Or(o.Memory, maxIntelMemory)
+	}
+	o.Memory = cmp.Or(o.Memory, DefaultMemory)
+	switch {
+	case !intel && o.CPU != string(vendorAMD):
+		return fmt.Errorf("no CPU is named %q; use amd, %s", o.CPU, names(intelModels))
+	case o.Linux != "" && debianSuites[o.Linux] == "":
+		return fmt.Errorf("no kernel is named %q; use %s", o.Linux, names(debianSuites))
+	case o.CPUs < 1 || o.CPUs > maxIntelCPUs:
+		return fmt.Errorf("a host has 1 to %d CPUs", maxIntelCPUs)
+	case !intel && o.CPUs > 1:
+		return errors.New("AMD's host is unstable with a second CPU; add --cpu intel")
+	case o.SMT && o.CPUs%2 != 0:
+		return errors.New("SMT needs an even number of CPUs")
+	case intel && o.Memory > maxIntelMemory:
+		return errors.New("an Intel host has at most 2G of memory")
+	case intel && o.ICount:
+		return errors.New("only AMD's host has the instruction clock")
+	}
+	return nil
+}
+
+func names(table map[string]string) string {
+	return strings.Join(slices.Sorted(maps.Keys(table)), ", ")
+}
+
 func (o *Options) normalize() error {
-	if o.Memory == 0 {
-		o.Memory = DefaultMemory
+	if err := o.normalizeHardware(); err != nil {
+		return err
 	}
 	switch {
 	case len(o.Command) == 0:

@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 		// The notice of a first download would land in some test's standard error.
 		var cache string
 		if cache, err = cacheDir(); err == nil {
-			_, err = cachedKernel(context.Background(), cache, os.Stderr)
+			_, err = cachedKernel(context.Background(), cache, "", os.Stderr)
 		}
 	}
 	status := 1
@@ -251,7 +251,7 @@ func TestEmulatedHostLeavesNothingWhenKilled(t *testing.T) {
 	home := t.TempDir()
 	cache := filepath.Join(home, "bulkhead", "emulate")
 	require.NoError(t, os.MkdirAll(cache, 0o755))
-	require.NoError(t, os.Symlink(filepath.Join(shared, kernelLayout), filepath.Join(cache, kernelLayout)))
+	require.NoError(t, os.Symlink(filepath.Join(shared, kernelLayout+"-default"), filepath.Join(cache, kernelLayout+"-default")))
 
 	h := newHost(t, "--", "sh", "-c", "echo ready; sleep 9999")
 	h.Dir, h.Env = home, append(os.Environ(), "XDG_CACHE_HOME="+home, "TMPDIR="+home, "HOME="+home)

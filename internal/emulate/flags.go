@@ -16,7 +16,14 @@ nftables, and no network card. It sees this machine's files; what it writes is
 thrown away, except under --share. /scratch is an ext4 disk of 32 GiB.
 
 Flags:
-  --memory SIZE       the host's memory, 512M to 512G (default 4G)
+  --cpu NAME          amd (the default), or intel, which is far slower; intel is
+                      haswell, and there are sandybridge and broadwell too
+  --cpus N            how many Intel CPUs take turns, 1 to 8 (default 1)
+  --smt               make them threads, two to a core
+  --linux NAME        the host's kernel: Debian's 6.1 or 6.12, or backports for its
+                      newest (default the distribution's own)
+  --memory SIZE       the host's memory, 512M to 512G (default 4G); Intel's has
+                      at most 2G, its default
   --share DIR         let writes under DIR reach this machine; repeatable
   --state-disk FILE   keep /scratch in FILE, which is made if need be
   --timeout DURATION  end the command after this long, such as 90s or 10m
@@ -32,19 +39,32 @@ func ParseArgs(args []string) (Options, error) {
 	var opts Options
 	flags := flag.NewFlagSet("", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
+	for name, into := range map[string]*string{"cpu": &opts.CPU, "linux": &opts.Linux} {
+		flags.Func(name, "", func(value string) error {
+			*into = strings.ToLower(value)
+			return notEmpty(value, "name")
+		})
+	}
+	flags.Func("cpus", "", func(value string) (err error) {
+		if opts.CPUs, err = strconv.Atoi(value); err != nil || opts.CPUs < 1 {
+			return errors.New("want a number from 1")
+		}
+		return nil
+	})
 	flags.Func("memory", "", func(value string) (err error) {
 		opts.Memory, err = parseSize(value)
 		return err
 	})
 	flags.Func("share", "", func(dir string) error {
 		opts.Shares = append(opts.Shares, dir)
-		return notEmpty(dir)
+		return notEmpty(dir, "path")
 	})
 	flags.Func("state-disk", "", func(path string) error {
 		opts.StateDisk = path
-		return notEmpty(path)
+		return notEmpty(path, "path")
 	})
 	flags.DurationVar(&opts.Timeout, "timeout", 0, "")
+	flags.BoolVar(&opts.SMT, "smt", false, "")
 	flags.BoolVar(&opts.ICount, "icount", false, "")
 	err := flags.Parse(args)
 	opts.Command = flags.Args()
@@ -52,9 +72,9 @@ func ParseArgs(args []string) (Options, error) {
 }
 
 // notEmpty catches an unset shell variable, which must not mean "the default".
-func notEmpty(path string) error {
-	if path == "" {
-		return errors.New("want a path")
+func notEmpty(value, kind string) error {
+	if value == "" {
+		return errors.New("want a " + kind)
 	}
 	return nil
 }

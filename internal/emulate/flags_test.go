@@ -20,6 +20,10 @@ func TestFlagsStopAtTheCommand(t *testing.T) {
 		Command: []string{"ls", "--memory"}, Memory: 2 << 30, ICount: true,
 		Shares: []string{"a", "b"}, StateDisk: "d", Timeout: 90 * time.Second,
 	}, opts)
+	opts, err = ParseArgs(strings.Fields("--cpu Intel --cpus 2 --smt --linux 6.1 ls"))
+	require.NoError(t, err)
+	require.NoError(t, opts.normalize())
+	assert.Equal(t, Options{Command: []string{"ls"}, CPU: "intel", CPUs: 2, SMT: true, Linux: "6.1", Memory: 2 << 30, Shares: []string{}}, opts)
 	_, err = ParseArgs([]string{"--help"})
 	assert.ErrorIs(t, err, flag.ErrHelp)
 }
@@ -33,6 +37,15 @@ func TestBadCommandLinesAreRefused(t *testing.T) {
 		"--memory 99999999999G x":   "such as 512M",
 		"--memory 511M x":           "from 512M to 512G",
 		"--memory 513G x":           "from 512M to 512G",
+		"--cpu arm x":               "use amd, broadwell",
+		"--cpu= x":                  "want a name",
+		"--linux 4.19 x":            "use 6.1, 6.12, backports",
+		"--cpus 0 x":                "from 1",
+		"--cpus 2 x":                "add --cpu intel",
+		"--cpu intel --cpus 9 x":    "1 to 8",
+		"--cpu intel --smt x":       "even number",
+		"--cpu intel --memory 4G x": "at most 2G",
+		"--cpu intel --icount x":    "only AMD",
 		"--timeout -1s x":           "negative",
 		"--state-disk= x":           "want a path",
 		"--share= x":                "want a path",

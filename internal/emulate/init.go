@@ -12,13 +12,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// IsInit reports whether this process is the emulated host's PID 1.
-func IsInit() bool { return os.Getpid() == 1 && os.Args[0] == initPath }
+// IsInit reports whether this process is the emulated host's PID 1, or its second stage.
+func IsInit() bool { return os.Args[0] == initPath && (os.Getpid() == 1 || os.Getppid() == 1) }
 
 // Init sets up the emulated host and runs the job. It never returns.
 func Init() {
 	// This goes to the console, whose tail the outside shows.
-	fmt.Fprintln(os.Stderr, "init:", serve())
+	fmt.Fprintln(os.Stderr, "init:", runStage(os.Args[1:]))
 	_ = unix.IoctlSetInt(unix.Stderr, unix.TCSBRK, 1) // tcdrain
 	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
 	os.Exit(1)
@@ -40,21 +40,39 @@ func (l *link) report(r report) {
 	_ = l.reports.Encode(r)
 }
 
-// serve returns only if it cannot reach the outside.
-func serve() error {
+// wiring is how init reaches the outside on one emulator.
+type wiring struct {
+	ports [portCount]*os.File
+	disk  string
+	// transport returns the source and options of a 9p mount: 0 is the root, and the shares follow.
+	transport func(i int) (source, options string)
+}
+
+// runStage returns only if it cannot reach the outside.
+func runStage(args []string) (err error) {
+	if len(args) == 2 && args[0] == carriedStage {
+		return serveCarried(args[1])
+	}
 	if err := mountAll(mountPoint{"devtmpfs", "/dev", "devtmpfs", 0, ""}); err != nil {
 		return err
 	}
 	if err := loadModules(); err != nil {
 		return err
 	}
-	l := &link{}
-	for i := range l.ports {
-		var err error
-		if l.ports[i], err = openPort(i); err != nil {
+	if len(args) == 2 && args[0] == carrierStage {
+		return carry(args[1])
+	}
+	w := wiring{disk: "/dev/vda", transport: func(i int) (string, string) { return mountTag(i), "trans=virtio,msize=512000" }}
+	for i := range w.ports {
+		if w.ports[i], err = openPort(i); err != nil {
 			return err
 		}
 	}
+	return serve(&w)
+}
+
+func serve(w *wiring) error {
+	l := &link{ports: w.ports}
 	l.requests, l.reports = gob.NewDecoder(l.ports[portControl]), gob.NewEncoder(l.ports[portControl])
 	l.report(report{Event: eventBooted})
 	var j job
@@ -64,7 +82,7 @@ func serve() error {
 
 	exit := report{Event: eventExited, Status: StatusFailed}
 	var p *process
-	err := setUpHost(j)
+	err := setUpHost(j, w)
 	if err == nil {
 		p, exit.Status, err = startProcess(j)
 	}

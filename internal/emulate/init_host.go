@@ -15,8 +15,6 @@ const (
 	scratchDir   = "/scratch"
 	scratchTmp   = scratchDir + "/tmp"
 	scratchState = scratchDir + "/state"
-
-	ninePOptions = "trans=virtio,version=9p2000.L,msize=512000"
 )
 
 type mountPoint struct {
@@ -38,9 +36,9 @@ func mountAll(points ...mountPoint) error {
 }
 
 // setUpHost turns the initial RAM disk into a host that looks like the caller's.
-func setUpHost(j job) error {
+func setUpHost(j job, w *wiring) error {
 	unix.Umask(0)
-	for _, step := range []func(job) error{enterRoot, mountSystem, configure} {
+	for _, step := range []func(job) error{w.enterRoot, w.mountSystem, configure} {
 		if err := step(j); err != nil {
 			return fmt.Errorf("set up the emulated host: %w", err)
 		}
@@ -49,10 +47,15 @@ func setUpHost(j job) error {
 	return nil
 }
 
+func (w *wiring) ninep(i int, target string, flags uintptr, cache string) mountPoint {
+	source, options := w.transport(i)
+	return mountPoint{source, target, "9p", flags, options + ",version=9p2000.L,cache=" + cache}
+}
+
 // enterRoot makes the root the caller's files under a throwaway overlay.
-func enterRoot(j job) error {
+func (w *wiring) enterRoot(j job) error {
 	err := mountAll(
-		mountPoint{rootTag, "/lower", "9p", unix.MS_RDONLY, ninePOptions + ",cache=loose"},
+		w.ninep(0, "/lower", unix.MS_RDONLY, "loose"),
 		mountPoint{"tmpfs", "/changes", "tmpfs", 0, ""})
 	if err != nil {
 		return err
@@ -78,7 +81,7 @@ func enterRoot(j job) error {
 	return mountAll(mountPoint{j.Modules, "/lib/modules", "", unix.MS_BIND, ""})
 }
 
-func mountSystem(j job) error {
+func (w *wiring) mountSystem(j job) error {
 	points := []mountPoint{
 		{"proc", "/proc", "proc", 0, ""},
 		{"sysfs", "/sys", "sysfs", 0, ""},
@@ -87,11 +90,11 @@ func mountSystem(j job) error {
 		{"devpts", "/dev/pts", "devpts", 0, "gid=5,mode=620,ptmxmode=666"},
 		{"tmpfs", "/dev/shm", "tmpfs", 0, ""},
 		{"tmpfs", "/run", "tmpfs", 0, "mode=755"},
-		{"/dev/vda", scratchDir, "ext4", 0, "noinit_itable,no_prefetch_block_bitmaps"},
+		{w.disk, scratchDir, "ext4", 0, "noinit_itable,no_prefetch_block_bitmaps"},
 	}
 	for i, dir := range j.Shares {
 		// Nothing is cached but mappings, so each side sees the other's changes.
-		points = append(points, mountPoint{shareTag(i), dir, "9p", 0, ninePOptions + ",cache=mmap"})
+		points = append(points, w.ninep(1+i, dir, 0, "mmap"))
 	}
 	if err := mountAll(points...); err != nil {
 		return err
@@ -107,7 +110,7 @@ func mountSystem(j job) error {
 // configure does what systemd and udev would on a real host.
 func configure(j job) error {
 	if _, err := os.Stat("/dev/kvm"); err != nil {
-		return fmt.Errorf("KVM did not start on this QEMU's processor; use QEMU 7.2 or newer: %w", err)
+		return fmt.Errorf("KVM did not start on this emulator's processor; use QEMU 7.2 or Bochs 2.7, or newer: %w", err)
 	}
 	return errors.Join(
 		os.Chmod("/dev/net/tun", 0o666),

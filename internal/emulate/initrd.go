@@ -17,8 +17,8 @@ const (
 	modulesDir = "/modules"
 )
 
-// makeInitrd returns an unnamed archive of this program and the early modules.
-func makeInitrd(kernel hostKernel) (*os.File, error) {
+// makeInitrd returns an archive of this program and the early modules.
+func makeInitrd(kernel hostKernel, v vendor) ([]byte, error) {
 	self, err := os.ReadFile("/proc/self/exe")
 	if err != nil {
 		return nil, err
@@ -29,29 +29,19 @@ func makeInitrd(kernel hostKernel) (*os.File, error) {
 	var archive cpio
 	archive.add(initPath, unix.S_IFREG|0o755, self)
 	archive.add(modulesDir, unix.S_IFDIR|0o755, nil)
-	modules, err := os.ReadDir(kernel.early())
+	modules, err := os.ReadDir(kernel.early(v))
 	if err != nil {
 		return nil, fmt.Errorf("%w; remove %s to fetch it again", err, kernel)
 	}
 	for _, entry := range modules {
-		module, err := os.ReadFile(filepath.Join(kernel.early(), entry.Name()))
+		module, err := os.ReadFile(filepath.Join(kernel.early(v), entry.Name()))
 		if err != nil {
 			return nil, err
 		}
 		archive.add(filepath.Join(modulesDir, entry.Name()), unix.S_IFREG|0o644, quickToLoad(module))
 	}
 	archive.add("TRAILER!!!", 0, nil)
-
-	fd, err := unix.MemfdCreate("initrd", unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
-	initrd := os.NewFile(uintptr(fd), "initrd")
-	if _, err := archive.WriteTo(initrd); err != nil {
-		initrd.Close()
-		return nil, err
-	}
-	return initrd, nil
+	return archive.Bytes(), nil
 }
 
 // quickToLoad hides a module's signature and type information, whose checks are

@@ -2,6 +2,7 @@ package emulate
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -10,7 +11,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -22,37 +22,24 @@ import (
 // hostKernel is the cache folder that holds an unpacked distribution kernel.
 type hostKernel string
 
-// kernelLayout names that folder, and changes whenever its contents would.
-const kernelLayout = "kernel-v1"
+// kernelLayout starts that folder's name, and changes whenever its contents would.
+const kernelLayout = "kernel-v2"
 
 func (k hostKernel) image() string   { return filepath.Join(string(k), "kernel") }
 func (k hostKernel) modules() string { return filepath.Join(string(k), "lib", "modules") }
 
 // early holds the modules that init loads, whose names sort in loading order.
-func (k hostKernel) early() string { return filepath.Join(string(k), "early") }
+func (k hostKernel) early(v vendor) string { return filepath.Join(string(k), "early-"+string(v)) }
 
 // earlyModules mount the root, or have a device node that must exist before use.
-var earlyModules = []string{
-	"virtio_pci", "virtio_console", "virtio_blk", "9pnet_virtio", "9p", "overlay", "ext4", "kvm-amd", "tun",
+var earlyModules = map[vendor][]string{
+	vendorAMD:   {"virtio_pci", "virtio_console", "virtio_blk", "9pnet_virtio", "9p", "overlay", "ext4", "kvm-amd", "tun"},
+	vendorIntel: {"sd_mod", "ata_piix", "9pnet_fd", "9p", "overlay", "ext4", "kvm-intel", "tun"},
 }
 
-// metapackages each depend on a current kernel. The first that apt knows is
-// 6.7 or newer wherever the distribution has such a kernel.
-var metapackages = []string{
-	"linux-image-6.12-amd64",        // Debian 12
-	"linux-image-amd64",             // later Debian
-	"linux-image-generic-hwe-22.04", // Ubuntu 22.04
-	"linux-image-generic",           // later Ubuntu
-}
-
-var (
-	imageDependency = regexp.MustCompile(`(?m)^ *Depends: (linux-image-\d\S+)$`)
-	partDependency  = regexp.MustCompile(`(?m)^ *Depends: (linux-(?:modules|binary)-\d\S+)$`)
-)
-
-// cachedKernel returns the kernel under cache, fetching it the first time.
-func cachedKernel(ctx context.Context, cache string, progress io.Writer) (hostKernel, error) {
-	kernel := hostKernel(filepath.Join(cache, kernelLayout))
+// cachedKernel returns a kernel under cache, fetching it the first time. linux is as in Options.
+func cachedKernel(ctx context.Context, cache, linux string, progress io.Writer) (hostKernel, error) {
+	kernel := hostKernel(filepath.Join(cache, kernelLayout+"-"+cmp.Or(linux, "default")))
 	if _, err := os.Stat(kernel.image()); err == nil {
 		return kernel, nil
 	}
@@ -72,7 +59,7 @@ func cachedKernel(ctx context.Context, cache string, progress io.Writer) (hostKe
 	}
 	defer os.RemoveAll(stage)
 	staged := hostKernel(filepath.Join(stage, "kernel"))
-	if err := download(ctx, stage, progress); err != nil {
+	if err := download(ctx, stage, linux, progress); err != nil {
 		return "", err
 	}
 	if err := arrange(ctx, filepath.Join(stage, "tree"), staged); err != nil {
@@ -104,52 +91,6 @@ func lockFile(ctx context.Context, path string) (*os.File, error) {
 	return nil, fmt.Errorf("lock %s: %w", path, err)
 }
 
-// choosePackages names the packages that make up one kernel. depends gives what
-// "apt-cache depends" prints, or nothing for an unknown package.
-func choosePackages(depends func(string) string) ([]string, error) {
-	for _, meta := range metapackages {
-		image := imageDependency.FindStringSubmatch(depends(meta))
-		if image == nil {
-			continue
-		}
-		names := []string{image[1]}
-		for _, part := range partDependency.FindAllStringSubmatch(depends(image[1]), -1) {
-			names = append(names, part[1])
-		}
-		return names, nil
-	}
-	return nil, errors.New(`apt knows no Debian or Ubuntu kernel package; run "sudo apt-get update"`)
-}
-
-// download unpacks the kernel's packages into stage/tree.
-func download(ctx context.Context, stage string, progress io.Writer) error {
-	if _, err := command(ctx, "apt-cache"); err != nil {
-		return errors.New("it comes from apt, so this machine must run Debian or Ubuntu")
-	}
-	names, err := choosePackages(func(name string) string {
-		out, _ := run(ctx, stage, "apt-cache", "depends", name)
-		return string(out)
-	})
-	if err != nil {
-		return err
-	}
-	fmt.Fprintf(progress, "bulkhead-emulate: downloading %s into %s, once; nothing is installed\n",
-		strings.Join(names, " and "), filepath.Dir(stage))
-	if _, err := run(ctx, stage, "apt-get", append([]string{"-qq", "-o", "Acquire::Retries=3", "download"}, names...)...); err != nil {
-		return fmt.Errorf("%w\nif the package lists are old, run \"sudo apt-get update\"", err)
-	}
-	debs, err := fs.Glob(os.DirFS(stage), "*.deb")
-	if err != nil {
-		return err
-	}
-	for _, deb := range debs {
-		if _, err := run(ctx, stage, "dpkg-deb", "-x", deb, "tree"); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // arrange builds k from the packages unpacked in tree.
 func arrange(ctx context.Context, tree string, k hostKernel) error {
 	modules, err := findFirst(tree, "usr/lib/modules/*/kernel", "lib/modules/*/kernel")
@@ -162,7 +103,7 @@ func arrange(ctx context.Context, tree string, k hostKernel) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(os.MkdirAll(k.modules(), 0o755), os.MkdirAll(k.early(), 0o755)); err != nil {
+	if err := os.MkdirAll(k.modules(), 0o755); err != nil {
 		return err
 	}
 	image, err := os.ReadFile(vmlinuz)
@@ -178,7 +119,12 @@ func arrange(ctx context.Context, tree string, k hostKernel) error {
 	if _, err := run(ctx, "", "depmod", "-b", string(k), release); err != nil {
 		return err
 	}
-	return unpackEarlyModules(ctx, k, release)
+	for v := range earlyModules {
+		if err := unpackEarlyModules(ctx, k, v, release); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func findFirst(tree string, patterns ...string) (string, error) {
@@ -190,10 +136,13 @@ func findFirst(tree string, patterns ...string) (string, error) {
 	return "", fmt.Errorf("the kernel package holds no %s", patterns[0])
 }
 
-func unpackEarlyModules(ctx context.Context, k hostKernel, release string) error {
+func unpackEarlyModules(ctx context.Context, k hostKernel, v vendor, release string) error {
+	if err := os.Mkdir(k.early(v), 0o755); err != nil {
+		return err
+	}
 	// This machine's own modprobe settings are for another kernel.
 	args := []string{"-C", os.DevNull, "-d", string(k), "-S", release, "--show-depends", "-a"}
-	plan, err := run(ctx, "", "modprobe", append(args, earlyModules...)...)
+	plan, err := run(ctx, "", "modprobe", append(args, earlyModules[v]...)...)
 	if err != nil {
 		return err
 	}
@@ -211,7 +160,7 @@ func unpackEarlyModules(ctx context.Context, k hostKernel, release string) error
 			return fmt.Errorf("unpack %s: %w", path, err)
 		}
 		name, _, _ := strings.Cut(filepath.Base(path), ".")
-		if err := os.WriteFile(filepath.Join(k.early(), fmt.Sprintf("%02d-%s", len(done), name)), module, 0o644); err != nil {
+		if err := os.WriteFile(filepath.Join(k.early(v), fmt.Sprintf("%02d-%s", len(done), name)), module, 0o644); err != nil {
 			return err
 		}
 		done = append(done, path)
@@ -219,7 +168,7 @@ func unpackEarlyModules(ctx context.Context, k hostKernel, release string) error
 	return nil
 }
 
-// fastestImage returns the ELF kernel inside a bzImage if QEMU can enter it
+// fastestImage returns the ELF kernel inside a bzImage if an emulator can enter it
 // directly, which saves decompressing it on the emulated CPU at every start.
 // The offsets are from Documentation/arch/x86/boot.rst.
 func fastestImage(ctx context.Context, bzImage []byte) []byte {
@@ -233,11 +182,19 @@ func fastestImage(ctx context.Context, bzImage []byte) []byte {
 		return bzImage
 	}
 	vmlinux, err := decompress(ctx, bzImage[start:end])
-	// The type and owner of the note XEN_ELFNOTE_PHYS32_ENTRY, which QEMU needs.
-	if err != nil || !bytes.Contains(vmlinux, []byte("\x12\x00\x00\x00Xen\x00")) {
+	if err != nil || pvhEntry(vmlinux) == 0 {
 		return bzImage
 	}
 	return vmlinux
+}
+
+// pvhEntry returns a kernel's 32-bit entry point, or 0 if its notes give none.
+func pvhEntry(notes []byte) uint32 {
+	// The type and owner of the note XEN_ELFNOTE_PHYS32_ENTRY.
+	if _, rest, _ := bytes.Cut(notes, []byte("\x12\x00\x00\x00Xen\x00")); len(rest) >= 4 {
+		return binary.LittleEndian.Uint32(rest)
+	}
+	return 0
 }
 
 // decompress returns an ELF file that may be compressed with xz or zstd.

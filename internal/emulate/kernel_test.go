@@ -12,11 +12,11 @@ func TestKernelPackagesIncludeSeparateModules(t *testing.T) {
 		"linux-image-generic":         "  Depends: linux-image-6.8.0-1-generic\n  Depends: linux-firmware\n",
 		"linux-image-6.8.0-1-generic": "  Depends: kmod\n  Depends: linux-modules-6.8.0-1-generic\n",
 	}
-	names, err := choosePackages(func(name string) string { return depends[name] })
+	names, err := choosePackages(metapackages, func(name string) string { return depends[name] })
 	require.NoError(t, err)
 	assert.Equal(t, []string{"linux-image-6.8.0-1-generic", "linux-modules-6.8.0-1-generic"}, names)
 
-	_, err = choosePackages(func(string) string { return "" })
+	_, err = choosePackages(metapackages, func(string) string { return "" })
 	assert.ErrorContains(t, err, "apt-get update")
 }
 

@@ -22,24 +22,31 @@ var kernelArgs = []string{
 	"no_timer_check", "nosoftlockup", "cryptomgr.notests",
 }
 
-// machine is a running QEMU. Everything it was given is an unnamed file or a
+// machine is a running emulator. Everything it was given is an unnamed file or a
 // socket, and it dies with this process, so there is never anything to clean up.
 type machine struct {
-	kernel  hostKernel
-	icount  bool
-	qemu    *exec.Cmd
-	ports   [portCount]*os.File
+	kernel   hostKernel
+	emulator *exec.Cmd
+	// losesTimer means that the host needs a nudge now and then.
+	losesTimer bool
+	ports      [portCount]*os.File
+	// broken may have the reason why the ports ended while the emulator ran.
+	broken  <-chan error
 	console tail
 	owned   undo.Stack
+	given   undo.Stack // what the emulator has its own copy of once it has started
 }
 
 func startMachine(ctx context.Context, opts Options) (_ *machine, err error) {
-	m := &machine{icount: opts.ICount}
+	m := &machine{}
 	defer m.owned.OnError(&err)
-	var given undo.Stack // what QEMU has its own copy of once it has started
-	defer given.Run()    //nolint:errcheck // nothing was written through these
+	defer m.given.Run() //nolint:errcheck // nothing was written through these
 
-	if m.qemu, err = command(context.WithoutCancel(ctx), "qemu-system-x86_64"); err != nil {
+	program, prepare := "qemu-system-x86_64", m.prepareQEMU
+	if opts.vendor() == vendorIntel {
+		program, prepare = "bochs", m.prepareBochs
+	}
+	if m.emulator, err = command(context.WithoutCancel(ctx), program); err != nil {
 		return nil, err
 	}
 	cache, err := cacheDir()
@@ -51,90 +58,45 @@ func startMachine(ctx context.Context, opts Options) (_ *machine, err error) {
 		return nil, err
 	}
 	m.owned.Close(disk)
-	if m.kernel, err = cachedKernel(ctx, cache, os.Stderr); err != nil {
+	if m.kernel, err = cachedKernel(ctx, cache, opts.Linux, os.Stderr); err != nil {
 		return nil, fmt.Errorf("prepare the emulated host's kernel: %w", err)
 	}
-	initrd, err := makeInitrd(m.kernel)
+	initrd, err := makeInitrd(m.kernel, opts.vendor())
 	if err != nil {
 		return nil, err
 	}
-	given.Close(initrd)
-
-	m.qemu.ExtraFiles = []*os.File{initrd, disk}
-	for i := range m.ports {
-		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-		if err != nil {
-			return nil, os.NewSyscallError("socketpair", err)
-		}
-		m.ports[i] = os.NewFile(uintptr(fds[0]), "emulated host")
-		m.owned.Close(m.ports[i])
-		theirs := os.NewFile(uintptr(fds[1]), "emulated host")
-		given.Close(theirs)
-		m.qemu.ExtraFiles = append(m.qemu.ExtraFiles, theirs)
+	if err := prepare(opts, disk, initrd); err != nil {
+		return nil, err
 	}
-	m.qemu.Args = append(m.qemu.Args, qemuArgs(opts, m.kernel)...)
-	m.qemu.Stdout, m.qemu.Stderr = &m.console, &m.console
-	if err := m.qemu.Start(); err != nil {
+	m.emulator.Stdout, m.emulator.Stderr = &m.console, &m.console
+	if err := m.emulator.Start(); err != nil {
 		return nil, err
 	}
 	m.owned.Push(func() error {
-		_ = m.qemu.Process.Kill()
-		return m.qemu.Wait()
+		_ = m.emulator.Process.Kill()
+		return m.emulator.Wait()
 	})
 	return m, nil
 }
 
-// QEMU's descriptors, in the order of ExtraFiles.
-const (
-	fdInitrd = 3 + iota
-	fdDisk
-	fdFirstPort
-)
-
-func qemuArgs(opts Options, kernel hostKernel) []string {
-	diskCache := "unsafe"
-	if opts.StateDisk != "" {
-		diskCache = "writeback"
-	}
-	// QEMU 7.2's CMPXCHG16B can leave a pointer in the flags, which now and then
-	// crashes a kernel. Counts of instructions need the CPU that hardware has.
-	cpu := "max,la57=off,cx16=off"
-	if opts.ICount {
-		cpu = "max,la57=off"
-	}
-	args := []string{
-		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-nic", "none",
-		// Nested SVM is unstable in QEMU with a second CPU.
-		"-accel", "tcg", "-cpu", cpu, "-smp", "1",
-		"-m", strconv.FormatInt(opts.Memory>>20, 10),
-		"-serial", "stdio",
-		"-kernel", kernel.image(), "-initrd", fdPath(fdInitrd), "-append", strings.Join(kernelArgs, " "),
-		"-drive", "if=virtio,format=raw,discard=unmap,file.locking=off,cache=" + diskCache + ",file=" + fdPath(fdDisk),
-		"-device", fmt.Sprintf("virtio-serial-pci,max_ports=%d", portCount+1),
-		"-virtfs", export(rootTag, "/") + ",readonly=on",
-	}
-	for port := range portCount {
-		// Number 0 is reserved for a console.
-		args = append(args,
-			"-chardev", fmt.Sprintf("socket,id=port%d,fd=%d", port, fdFirstPort+port),
-			"-device", fmt.Sprintf("virtserialport,chardev=port%d,nr=%d", port, port+1))
-	}
-	for i, dir := range opts.Shares {
-		args = append(args, "-virtfs", export(shareTag(i), dir))
-	}
-	if opts.ICount {
-		args = append(args, "-icount", "shift=0")
-	}
-	return args
+// give makes f the emulator's next descriptor, and no longer this process's.
+func (m *machine) give(f *os.File) {
+	m.emulator.ExtraFiles = append(m.emulator.ExtraFiles, f)
+	m.given.Close(f)
 }
 
-const rootTag = "root"
-
-func shareTag(i int) string { return "share" + strconv.Itoa(i) }
-
-func export(tag, dir string) string {
-	// In QEMU's options a doubled comma is a plain one.
-	return "local,security_model=none,multidevs=remap,mount_tag=" + tag + ",path=" + strings.ReplaceAll(dir, ",", ",,")
+// memoryFile returns a file with no name.
+func memoryFile(content []byte) (*os.File, error) {
+	fd, err := unix.MemfdCreate("emulated host", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	f := os.NewFile(uintptr(fd), "emulated host")
+	if _, err := f.Write(content); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
 }
 
 func fdPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
@@ -144,10 +106,15 @@ func (m *machine) close() { _ = m.owned.Run() }
 
 // failure ends the machine and explains why with its last words.
 func (m *machine) failure(what string) error {
+	select {
+	case err := <-m.broken:
+		what += fmt.Sprintf(" (%v)", err)
+	default:
+	}
 	m.close()
 	words := m.console.String()
 	if words == "" {
-		return fmt.Errorf("%s, with nothing on its console (QEMU: %v)", what, m.qemu.ProcessState)
+		return fmt.Errorf("%s, with nothing on its console (the emulator: %v)", what, m.emulator.ProcessState)
 	}
 	return fmt.Errorf("%s; its console ends:\n%s", what, words)
 }
@@ -184,6 +151,7 @@ func cacheDir() (string, error) {
 // packages names the Debian and Ubuntu package of each program in use.
 var packages = map[string]string{
 	"qemu-system-x86_64": "qemu-system-x86",
+	"bochs":              "bochs, with bochs-term, bochsbios and vgabios",
 	"mkfs.ext4":          "e2fsprogs",
 	"depmod":             "kmod",
 	"modprobe":           "kmod",

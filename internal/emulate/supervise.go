@@ -15,7 +15,7 @@ import (
 
 const (
 	// Both allow for a machine that is badly overloaded.
-	bootPatience   = 5 * time.Minute
+	bootPatience   = 15 * time.Minute
 	signalPatience = 15 * time.Second
 
 	// As QEMU enters or leaves a nested guest, it can lose the news that its timer has
@@ -142,7 +142,7 @@ func (s *supervisor) send(r request) {
 
 func (s *supervisor) writeControl(j job, done <-chan struct{}) {
 	var nudges <-chan time.Time
-	if !s.machine.icount { // there the timer runs on the CPU's own thread
+	if s.machine.losesTimer {
 		nudges = time.Tick(nudgeEvery)
 	}
 	for err := s.control.Encode(j); err == nil; {
