@@ -58,15 +58,17 @@ type MMIO struct {
 	// The interrupt registers are outside the lock, so that a vCPU in its
 	// interrupt handler never waits for a slow disk.
 	interrupts atomic.Uint32
+	counters   counters
 
 	kickMu sync.Mutex
 	closed bool // set under both kickMu and loop.mu
 
 	// Under loop.mu.
-	state   State
-	queues  []*Queue
-	failure error
-	cleanup undo.Stack
+	state     State
+	queues    []*Queue
+	failure   error
+	onFailure func()
+	cleanup   undo.Stack
 }
 
 // NewMMIO puts device on a transport served by loop.
@@ -141,6 +143,7 @@ func (t *MMIO) kick(queue int) {
 
 func (t *MMIO) notify(queue int) {
 	if t.queues[queue] != nil {
+		t.counters.notifications.Add(1)
 		t.endTurn(t.device.Notify(queue))
 	}
 }
@@ -151,6 +154,7 @@ func (t *MMIO) endTurn(err error) {
 		if q == nil {
 			continue
 		}
+		t.counters.requests.Add(uint64(q.nextUsed - q.published))
 		interrupt, more := q.endTurn()
 		raise = raise || interrupt
 		if more {
@@ -167,6 +171,7 @@ func (t *MMIO) endTurn(err error) {
 
 func (t *MMIO) interrupt(cause uint32) {
 	t.interrupts.Or(cause)
+	t.counters.interrupts.Add(1)
 	signal(t.irqFD)
 }
 
@@ -174,6 +179,7 @@ func (t *MMIO) fail(err error) {
 	clear(t.queues)
 	t.device.Reset()
 	t.failure = err
+	t.noteFailure(err)
 	t.state.Status |= statusNeedsReset
 	t.interrupt(interruptConfig)
 }
@@ -245,6 +251,7 @@ func (t *MMIO) Restore(s State) error {
 	switch {
 	case s.Status&statusNeedsReset != 0:
 		t.failure = errors.New("the device had failed before it was saved")
+		t.noteFailure(t.failure)
 	case s.Status&statusDriverOK != 0:
 		if err := t.start(); err != nil {
 			t.reset()

@@ -220,3 +220,26 @@ func FuzzRegisters(f *testing.F) {
 		requireEcho(d)
 	})
 }
+
+func TestCountersOutlastAFailureAndAReset(t *testing.T) {
+	d := driver.Boot(t, &echo{}, driver.Options{})
+	alarms := 0
+	d.Transport.OnFailure(func() { alarms++ })
+	requireEcho(d)
+	requireEcho(d)
+	counted := d.Transport.Counters()
+	require.Equal(t, virtio.Counters{Notifications: counted.Notifications, Requests: 2, Interrupts: 2}, counted)
+	require.GreaterOrEqual(t, counted.Notifications, uint64(2))
+
+	d.Set(driver.RegStatus, 0)
+	d.Prepare(driver.Options{})
+	d.Set(driver.RegQueueSel, 0)
+	d.Set(driver.RegQueueNum, 3)
+	d.Ready()
+	d.RequireFailure(virtio.ErrMalformed)
+	d.Set(driver.RegStatus, 0)
+	counted = d.Transport.Counters()
+	require.EqualValues(t, 1, counted.Failures)
+	require.ErrorIs(t, counted.LastFailure, virtio.ErrMalformed)
+	require.Equal(t, 1, alarms)
+}

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"sync/atomic"
 )
 
 // ErrMalformed means that the driver broke the virtio protocol.
@@ -48,11 +47,10 @@ type Queue struct {
 
 	// A driver that refills the ring as fast as it drains must not hold the
 	// loop for ever, so each turn may take only budget chains.
-	budget  int
-	cutOff  bool
-	chain   Chain
-	parts   [][]byte
-	barrier atomic.Uint32
+	budget int
+	cutOff bool
+	chain  Chain
+	parts  [][]byte
 }
 
 func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queue, error) {
@@ -79,11 +77,6 @@ func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queu
 	}, nil
 }
 
-// fence keeps a later load from passing an earlier store, the one reordering
-// that x86 allows. Without it each side could miss the other's last update and
-// both would sleep.
-func (q *Queue) fence() { q.barrier.Add(1) }
-
 // Size returns the most chains that the driver can have waiting.
 func (q *Queue) Size() int { return int(q.size) }
 
@@ -94,11 +87,11 @@ func (q *Queue) Pop() (*Chain, error) {
 		q.cutOff = true
 		return nil, nil
 	}
-	waiting := load16(q.avail[ringIdx:]) - q.nextAvail
+	waiting := loadAcquire(q.avail[ringIdx:]) - q.nextAvail
 	if waiting == 0 && q.eventIdx {
-		store16(q.used[ringEntries+usedElem*int(q.size):], q.nextAvail)
-		q.fence()
-		waiting = load16(q.avail[ringIdx:]) - q.nextAvail
+		storeRelease(q.used[ringEntries+usedElem*int(q.size):], q.nextAvail)
+		fence()
+		waiting = loadAcquire(q.avail[ringIdx:]) - q.nextAvail
 	}
 	if waiting == 0 {
 		return nil, nil
@@ -106,7 +99,7 @@ func (q *Queue) Pop() (*Chain, error) {
 	if waiting > q.size {
 		return nil, fmt.Errorf("%w: %d chains in a queue of %d", ErrMalformed, waiting, q.size)
 	}
-	if err := q.walk(load16(q.avail[ringEntries+2*int(q.nextAvail%q.size):])); err != nil {
+	if err := q.walk(loadAcquire(q.avail[ringEntries+2*int(q.nextAvail%q.size):])); err != nil {
 		return nil, err
 	}
 	q.nextAvail++
@@ -179,11 +172,11 @@ func (q *Queue) endTurn() (interrupt, more bool) {
 		return false, more
 	}
 	q.published = q.nextUsed
-	store16(q.used[ringIdx:], q.nextUsed)
-	q.fence()
+	storeRelease(q.used[ringIdx:], q.nextUsed)
+	fence()
 	if !q.eventIdx {
-		return load16(q.avail)&availFNoInterrupt == 0, more
+		return loadAcquire(q.avail)&availFNoInterrupt == 0, more
 	}
-	event := load16(q.avail[ringEntries+2*int(q.size):])
+	event := loadAcquire(q.avail[ringEntries+2*int(q.size):])
 	return q.nextUsed-event-1 < q.nextUsed-old, more
 }

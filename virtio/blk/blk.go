@@ -167,19 +167,19 @@ func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status 
 	case typeIn:
 		n := chain.Writable.Len()
 		offset, ok := d.locate(sector, int64(n))
-		if !ok || n > maxTransfer || d.Disk.ReadAt(chain.Writable, offset) != nil {
+		if !ok || n > maxTransfer || !d.worked("read", d.Disk.ReadAt(chain.Writable, offset)) {
 			return statusIOErr, 0
 		}
 		return statusOK, n
 	case typeOut:
 		n := chain.Readable.Len()
 		offset, ok := d.locate(sector, int64(n))
-		if !ok || n > maxTransfer || d.ReadOnly || d.Disk.WriteAt(chain.Readable, offset) != nil {
+		if !ok || n > maxTransfer || d.ReadOnly || !d.worked("write", d.Disk.WriteAt(chain.Readable, offset)) {
 			return statusIOErr, 0
 		}
-		return statusOf(!d.writesThrough() || d.Disk.Flush() == nil), 0
+		return statusOf(!d.writesThrough() || d.worked("flush", d.Disk.Flush())), 0
 	case typeFlush:
-		return statusOf(d.ReadOnly || d.Disk.Flush() == nil), 0
+		return statusOf(d.ReadOnly || d.worked("flush", d.Disk.Flush())), 0
 	case typeDiscard:
 		return d.discard(chain.Readable), 0
 	}
@@ -197,7 +197,7 @@ func (d *device) discard(request virtio.Buffers) byte {
 	sectors := int64(binary.LittleEndian.Uint32(segment[8:]))
 	offset, ok := d.locate(binary.LittleEndian.Uint64(segment[:]), sectors*sectorSize)
 	ok = ok && !d.ReadOnly && sectors > 0 && sectors <= maxDiscardSectors
-	return statusOf(ok && d.Disk.Discard(offset, sectors*sectorSize) == nil)
+	return statusOf(ok && d.worked("discard", d.Disk.Discard(offset, sectors*sectorSize)))
 }
 
 // locate returns the offset of sector, if length bytes there are whole blocks of the disk.
@@ -207,6 +207,14 @@ func (d *device) locate(sector uint64, length int64) (int64, bool) {
 	}
 	offset, block := int64(sector)*sectorSize, int64(d.BlockSize)
 	return offset, length <= d.Size-offset && offset%block == 0 && length%block == 0
+}
+
+// worked reports the host's error, of which the driver learns only that there was one.
+func (d *device) worked(action string, err error) bool {
+	if err != nil {
+		d.link.Report(fmt.Errorf("%s: %w", action, err))
+	}
+	return err == nil
 }
 
 func statusOf(ok bool) byte {
