@@ -29,7 +29,7 @@ var (
 
 // recipe is part of the cache's key. It changes when the same source and options
 // would give a different kernel, or the cache is laid out differently.
-const recipe = "v1"
+const recipe = "v2"
 
 // Options say what to build, and where. The zero value works.
 type Options struct {

@@ -72,10 +72,14 @@ func (t *tree) makeConfig(ctx context.Context, target string) (settings, error) 
 }
 
 func (t *tree) compile(ctx context.Context) error {
-	jobs := runtime.GOMAXPROCS(0) // which heeds a container's CPU limit
+	// GOMAXPROCS heeds a container's CPU limit. More jobs than this would only take memory.
+	jobs := min(runtime.GOMAXPROCS(0), 64)
 	fmt.Fprintf(t.progress, "Compiling the kernel, %d files at a time (minutes, once)\n", jobs)
 	m := &meter{out: t.progress, start: time.Now()}
-	if err := t.run(ctx, "compile", command(ctx, "make", "-j", strconv.Itoa(jobs), "vmlinux"), m); err != nil {
+	// With paravirtual spinlocks each inlined unlock is patched at boot, which would unshare
+	// most of the kernel's text. Kconfig sets this only along with full preemption.
+	const outOfLineUnlocks = "KCFLAGS=-DCONFIG_UNINLINE_SPIN_UNLOCK"
+	if err := t.run(ctx, "compile", command(ctx, "make", "-j", strconv.Itoa(jobs), outOfLineUnlocks, "vmlinux"), m); err != nil {
 		return err
 	}
 	m.report()
