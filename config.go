@@ -39,6 +39,11 @@ type Config struct {
 	// NoCgroups runs sandboxes with no limit on CPU time, threads or the VMM's
 	// memory. Without it a host that lacks the controllers is refused.
 	NoCgroups bool
+	// NoCoreScheduling lets a sandbox share a core's threads with other processes. By
+	// default it never does, on a host that has SMT and whose kernel can prevent it.
+	NoCoreScheduling bool
+	// CPUModel is the default for [Spec.CPUModel].
+	CPUModel string
 	// FirstID and IDs give the range of user and group ids for jails. No account
 	// or file on the host should have one. The default is 65,536 from 1,900,000,000.
 	FirstID, IDs uint32
@@ -69,8 +74,9 @@ type Config struct {
 	ImageLimits ImageLimits
 	// Upstream says how allowed traffic leaves the host.
 	Upstream Upstream
-	// Logger hears of failures that no call can return, such as a checkpoint's.
-	// The default is [slog.Default].
+	// Logger hears of failures that no call can return, such as a device's or a
+	// checkpoint's, and at the debug level of each change of a sandbox's state. The
+	// default is [slog.Default].
 	Logger *slog.Logger
 }
 
@@ -114,6 +120,9 @@ func (c Config) withDefaults() (_ Config, err error) {
 		return c, fmt.Errorf("%w timeout %v", ErrInvalid, c.Timeout)
 	}
 	if err := c.Upstream.check(); err != nil {
+		return c, err
+	}
+	if c.CPUModel, err = parseModel(c.CPUModel); err != nil {
 		return c, err
 	}
 	if c.AssetsDir == "" {

@@ -34,7 +34,7 @@ func (e *Engine) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 		return nil, err
 	}
 	defer files.release()
-	box := e.newSandbox(store.NewID(), spec.shape(), files.defaults.with(&spec))
+	box := e.newSandbox(store.NewID(), spec.shape(e.config.CPUModel), files.defaults.with(&spec))
 	if spec.Events != nil {
 		box.events = spec.Events
 	}
@@ -79,7 +79,7 @@ func (e *Engine) Warm(ctx context.Context, spec Spec) error {
 		}
 		defer files.release()
 		if !spec.Cold && len(spec.Volumes) == 0 {
-			template, _, err := e.template(ctx, spec.shape(), files)
+			template, _, err := e.template(ctx, spec.shape(e.config.CPUModel), files)
 			if err != nil {
 				return err
 			}
@@ -109,6 +109,9 @@ func (e *Engine) createFromSnapshot(ctx context.Context, spec *Spec, policy *com
 	if cmp.Or(spec.CPUs, shape.CPUs) != shape.CPUs || cmp.Or(spec.Memory, shape.Memory) != shape.Memory || cmp.Or(spec.Disk, shape.Disk) != shape.Disk {
 		return nil, fmt.Errorf("%w size: snapshot %q has %d vCPUs, %d MiB of memory and %d MiB of disk, which cannot change",
 			ErrInvalid, spec.Snapshot, shape.CPUs, shape.Memory>>20, shape.Disk>>20)
+	}
+	if asked := spec.shape(shape.CPUModel); modelOf(&asked) != modelOf(&shape) {
+		return nil, fmt.Errorf("%w CPU model: snapshot %q has %s, which cannot change", ErrInvalid, spec.Snapshot, modelOf(&shape))
 	}
 	if policy != nil && !shape.Network {
 		return nil, fmt.Errorf("%w policy: snapshot %q has no network device", ErrInvalid, spec.Snapshot)

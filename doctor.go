@@ -1,73 +1,123 @@
 package bulkhead
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/internal/hostcheck"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
+	"github.com/bulkhead-vm/bulkhead/vmm"
+	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
 const (
 	useEmulator    = "use a machine with hardware virtualisation, or try Bulkhead slowly with \"bulkhead-emulate -- bulkhead ...\""
+	newerKernel    = "use a newer kernel; Linux 5.15 has all that is needed"
 	withoutCgroups = "to run with no limits on CPU time and the VMM's memory, pass --no-cgroups or set Config.NoCgroups"
 )
 
-// Check is one thing that an engine needs of its host.
+// Check is one line of a report on a host.
 type Check struct {
 	Name string `json:"name"`
-	// Problem is empty if the host has it. Otherwise Remedy says what to do.
+	// Detail says what was found. It holds no secret.
+	Detail string `json:"detail,omitempty"`
+	// Problem is what stops sandboxes from running, and Warning what makes them
+	// slower or less safe. With either, Remedy says what to do.
 	Problem string `json:"problem,omitempty"`
+	Warning string `json:"warning,omitempty"`
 	Remedy  string `json:"remedy,omitempty"`
 }
 
-// Diagnose says what the host lacks for an engine with this Config. If it lacks
-// nothing that can be seen, the last check boots a sandbox.
+func failed(name, problem, remedy string) Check {
+	return Check{Name: name, Problem: problem, Remedy: remedy}
+}
+
+// Diagnose describes the host, and says what it lacks for an engine with this Config. If
+// it lacks nothing that can be seen, the last checks take a sandbox through its life, in
+// a state folder of their own and with a mock server on loopback.
 func Diagnose(ctx context.Context, config Config) []Check {
-	config.Spares = -1
 	c, err := config.withDefaults()
 	if err != nil {
-		return []Check{{"settings", err.Error(), "correct them"}}
+		return []Check{failed("settings", err.Error(), "correct them")}
 	}
-	var checks []Check
+	host := hostcheck.Host{Root: os.DirFS("/")}
+	checks := fromFindings(host.Describe())
 	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkHostKernel, checkCgroups, checkNetwork, checkPrograms, checkGuestKernel} {
 		checks = append(checks, check(&c))
 	}
-	if slices.ContainsFunc(checks, func(c Check) bool { return c.Problem != "" }) {
-		return checks
+	ready := func() bool { return !slices.ContainsFunc(checks, func(c Check) bool { return c.Problem != "" }) }
+	if ready() {
+		checks = append(checks, checkKVM(&c, host)...)
 	}
-	if err := tryBoot(ctx, config); err != nil {
-		return append(checks, Check{"a trial boot", err.Error(), "mend the cause above, and try again"})
+	coreScheduling := jailer.CheckCoreScheduling()
+	if c.NoCoreScheduling {
+		coreScheduling = errors.New("core scheduling is turned off")
 	}
-	return append(checks, Check{Name: "a trial boot"})
+	checks = append(checks, fromFindings(slices.Concat([]hostcheck.Finding{host.SMT(coreScheduling)}, host.Vulnerabilities(), host.Slowness()))...)
+	if ready() {
+		checks = append(checks, tryLife(ctx, c)...)
+	}
+	return checks
 }
 
-func tryBoot(ctx context.Context, config Config) error {
-	engine, err := Open(config)
+func fromFindings(findings []hostcheck.Finding) (checks []Check) {
+	for _, f := range findings {
+		checks = append(checks, Check{Name: f.Name, Detail: f.Detail, Warning: f.Warning, Remedy: f.Remedy})
+	}
+	return checks
+}
+
+// checkKVM asks KVM what it can give a guest.
+func checkKVM(c *Config, host hostcheck.Host) []Check {
+	const name = "KVM's features"
+	device, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
 	if err != nil {
-		return err
+		return []Check{failed(name, err.Error(), "in a container, allow the device")}
 	}
-	box, err := engine.Create(ctx, Spec{Cold: true, Memory: 128 << 20})
+	defer device.Close()
+	system, err := kvm.NewSystem(device)
 	if err == nil {
-		err = box.Command(ctx, "true").Run()
+		err = vmm.CheckKVM(system)
 	}
-	return errors.Join(err, engine.Close())
+	if err != nil {
+		return []Check{failed(name, err.Error(), newerKernel)}
+	}
+	preFault, _ := system.CheckExtension(kvm.CapPreFaultMemory) // the same call has just worked
+	checks := []Check{{Name: name, Detail: host.KVMSettings()}, checkGuestCPU(c, system)}
+	return append(checks, fromFindings(hostcheck.MissingShortcuts(preFault != 0))...)
+}
+
+func checkGuestCPU(c *Config, system *kvm.System) Check {
+	const name = "guest CPU"
+	offered := slices.DeleteFunc(vmm.Models(), func(m vmm.Model) bool {
+		_, err := vmm.OfferedCPU(system, m)
+		return err != nil
+	})
+	model := cmp.Or(vmm.Model(c.CPUModel), vmm.ModelHost)
+	cpu, err := vmm.OfferedCPU(system, model)
+	if err != nil {
+		return failed(name, err.Error(), fmt.Sprint("set --cpu-model or Config.CPUModel to one of ", offered))
+	}
+	return Check{Name: name, Detail: fmt.Sprintf("%s, of %s; features: %s", model, offered, strings.Join(cpu.Features(), " "))}
 }
 
 func checkVirtualization(*Config) Check {
 	const name = "KVM"
 	if !hasVirtualization() {
-		return Check{name, "its CPU offers neither Intel VT-x nor AMD-V, so no KVM here can boot the guest", useEmulator}
+		return failed(name, "its CPU offers neither Intel VT-x nor AMD-V, so no KVM here can boot the guest", useEmulator)
 	}
 	if _, err := os.Stat("/dev/kvm"); err != nil {
-		return Check{name, "there is no /dev/kvm", "run \"modprobe kvm_intel\" or \"modprobe kvm_amd\"; in a container, pass the device in"}
+		return failed(name, "there is no /dev/kvm", "run \"modprobe kvm_intel\" or \"modprobe kvm_amd\"; in a container, pass the device in")
 	}
 	return Check{Name: name}
 }
@@ -87,21 +137,36 @@ func hasVirtualization() bool {
 
 func checkPrivilege(*Config) Check {
 	if os.Geteuid() != 0 {
-		return Check{"root", "only root can build a jail", "run as root, such as with sudo"}
+		return failed("root", "only root can build a jail", "run as root, such as with sudo")
 	}
 	return Check{Name: "root"}
 }
 
 func checkHostKernel(*Config) Check {
 	const name = "host kernel"
-	var system unix.Utsname
-	_ = unix.Uname(&system) // cannot fail
-	release := unix.ByteSliceToString(system.Release[:])
-	var major, minor int
-	if _, err := fmt.Sscanf(release, "%d.%d", &major, &minor); err == nil && slices.Compare([]int{major, minor}, []int{5, 15}) < 0 {
-		return Check{name, "Linux " + release + " is too old", "use 5.15 or later"}
+	if missing := hostcheck.MissingCalls(); missing != nil {
+		return failed(name, "its kernel lacks or refuses "+strings.Join(missing, " and "), newerKernel+"; in a container, turn off its seccomp profile")
 	}
 	return Check{Name: name}
+}
+
+// checkNetwork makes a namespace, as a sandbox with a policy would.
+func checkNetwork(*Config) Check {
+	const name = "networking"
+	if os.Geteuid() != 0 {
+		return Check{Name: name} // checkPrivilege has said all that can be known
+	}
+	namespace, err := netfilter.New()
+	if err == nil {
+		if err = namespace.Close(); err == nil {
+			return Check{Name: name}
+		}
+	}
+	remedy := "mend the cause above"
+	if missing := netfilter.MissingModules(); missing != nil {
+		remedy = fmt.Sprintf("run \"modprobe -a %s\" on the host", strings.Join(missing, " "))
+	}
+	return failed(name, err.Error(), remedy+"; only sandboxes with a policy need this")
 }
 
 func checkCgroups(c *Config) Check {
@@ -109,18 +174,24 @@ func checkCgroups(c *Config) Check {
 	if c.NoCgroups {
 		return Check{Name: name}
 	}
-	// Without root, the check above has said all that can be known.
-	if _, err := cgroups.Open(c.CgroupParent); err != nil && (os.Geteuid() == 0 || !errors.Is(err, fs.ErrPermission)) {
-		return Check{name, err.Error(), withoutCgroups}
+	parent, err := cgroups.Open(c.CgroupParent)
+	if os.Geteuid() != 0 && errors.Is(err, fs.ErrPermission) {
+		return Check{Name: name} // checkPrivilege has said all that can be known
 	}
-	return Check{Name: name}
+	if err != nil {
+		return failed(name, err.Error(), withoutCgroups)
+	}
+	if _, err := os.Stat(parent.Path("cgroup.kill")); err != nil {
+		return failed(name, "this kernel's cgroups cannot be killed", newerKernel)
+	}
+	return Check{Name: name, Detail: filepath.Dir(parent.Path("any"))}
 }
 
 func checkPrograms(c *Config) Check {
 	const name = "Bulkhead's files"
 	for _, asset := range []string{assetVMM, assetAgent} {
 		if _, err := os.Stat(c.asset(asset)); err != nil {
-			return Check{name, err.Error(), "run \"make build\", or name their folder with BULKHEAD_ASSETS or Config.AssetsDir"}
+			return failed(name, err.Error(), "run \"make build\", or name their folder with BULKHEAD_ASSETS or Config.AssetsDir")
 		}
 	}
 	return Check{Name: name}
@@ -129,7 +200,7 @@ func checkPrograms(c *Config) Check {
 func checkGuestKernel(c *Config) Check {
 	const name = "guest kernel"
 	if _, err := os.Stat(c.asset(assetKernel)); err != nil {
-		return Check{name, err.Error(), "run \"bulkhead setup\""}
+		return failed(name, err.Error(), "run \"bulkhead setup\"")
 	}
 	return Check{Name: name}
 }

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -158,7 +157,11 @@ func (e *Engine) adoptAll() error {
 	for _, entry := range entries {
 		if id, ok := strings.CutSuffix(entry.Name(), recordSuffix); ok {
 			records[id] = &liveRecord{}
-			if err := store.ReadRecord(filepath.Join(e.liveDir, entry.Name()), records[id]); err != nil {
+			err := store.ReadRecord(filepath.Join(e.liveDir, entry.Name()), records[id])
+			if err == nil && records[id].Machine != nil {
+				err = records[id].Machine.Check()
+			}
+			if err != nil {
 				return fmt.Errorf("the record of a sandbox in %s: %w", e.liveDir, err)
 			}
 		}
@@ -179,7 +182,7 @@ func (e *Engine) adoptAll() error {
 	var mu sync.Mutex
 	keep := map[string]bool{} // doors and cgroups
 	var group errgroup.Group
-	group.SetLimit(4 * runtime.GOMAXPROCS(0))
+	group.SetLimit(4 * parallelism())
 	for id, record := range records {
 		group.Go(func() error {
 			if e.adopt(id, record, slices.Contains(stored, id)) {

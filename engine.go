@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 
@@ -146,10 +147,10 @@ func (e *Engine) machines() (*machine.Host, error) {
 	c := &e.config
 	config := machine.Config{
 		Store: e.store, VMM: c.asset(assetVMM), Spares: c.Spares, Timeout: c.Timeout, Durable: c.Durable,
-		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs},
+		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs}, NoCoreScheduling: c.NoCoreScheduling, Logger: c.Logger,
 	}
 	var err error
-	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkPrograms} {
+	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkHostKernel, checkPrograms} {
 		if result := check(c); result.Problem != "" {
 			return nil, fmt.Errorf("%w: %s; %s", ErrHost, result.Problem, result.Remedy)
 		}
@@ -170,6 +171,10 @@ func (e *Engine) handles() []*Sandbox {
 	defer e.mu.Unlock()
 	return slices.Collect(maps.Values(e.sandboxes))
 }
+
+// parallelism is how many machines one call starts at a time. Past this they only
+// wait for each other's locks in the kernel, and each holds a thread meanwhile.
+func parallelism() int { return min(runtime.GOMAXPROCS(0), 16) }
 
 // storeError says what kind of thing an error from the store is about.
 func storeError(kind string, err error) error {

@@ -43,7 +43,7 @@ var (
 	ErrCorrupt = store.ErrCorrupt
 	// ErrVersion means that something was stored by a later release.
 	ErrVersion = store.ErrVersion
-	// ErrCPU means that this host's CPU lacks a feature that a snapshot uses.
+	// ErrCPU means that this host's CPU lacks a feature of a snapshot or a CPU model.
 	ErrCPU = vmm.ErrCPU
 	// ErrStale means that a snapshot's volume has been written to since.
 	ErrStale = store.ErrStale

@@ -117,6 +117,7 @@ func (s *Sandbox) in(action string, states ...State) (*run, error) {
 
 // enter changes the state. The caller has the turn.
 func (s *Sandbox) enter(state State, r *run) {
+	s.engine.config.Logger.Debug("a sandbox changed state", "sandbox", s.id, "state", state)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if r != nil && r != s.run {
@@ -137,6 +138,9 @@ func (s *Sandbox) tend(r *run) {
 	s.takeCheckpoints(r)
 	<-r.Done()
 	_ = r.close() // Close reports this
+	if cause := r.Err(); !errors.Is(cause, ErrClosed) && !errors.Is(cause, ErrState) {
+		s.engine.config.Logger.Info("a sandbox changed state", "sandbox", s.id, "state", Ended, "error", cause)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.announce()

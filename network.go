@@ -7,13 +7,11 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
 // Upstream says how allowed traffic leaves the host. The zero value dials directly.
@@ -62,25 +60,6 @@ func (u *Upstream) check() error {
 	return nil
 }
 
-// checkNetwork makes a namespace, as a sandbox with a policy would.
-func checkNetwork(*Config) Check {
-	const name = "networking"
-	if os.Geteuid() != 0 {
-		return Check{Name: name} // checkPrivilege has said all that can be known
-	}
-	namespace, err := netfilter.New()
-	if err == nil {
-		if err = namespace.Close(); err == nil {
-			return Check{Name: name}
-		}
-	}
-	remedy := "mend the cause above"
-	if missing := netfilter.MissingModules(); missing != nil {
-		remedy = fmt.Sprintf("run \"modprobe -a %s\" on the host", strings.Join(missing, " "))
-	}
-	return Check{Name: name, Problem: err.Error(), Remedy: remedy + "; only sandboxes with a policy need this"}
-}
-
 // networks is an engine's gateway, from the first sandbox with a policy on.
 type networks struct {
 	mu      sync.Mutex
@@ -102,7 +81,7 @@ func (e *Engine) openNetworks() (err error) {
 	config.Dir = e.store.Path("gateway")
 	n.gateway, err = gateway.Open(config)
 	if err == nil {
-		n.spares = machine.NewSpares(e.config.Spares, n.gateway.Prepare)
+		n.spares = machine.NewSpares(e.config.Spares, n.gateway.Prepare, e.config.Logger.With("kind", "network"))
 	}
 	return err
 }

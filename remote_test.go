@@ -28,7 +28,7 @@ func TestRemoteSettingsAreChecked(t *testing.T) {
 }
 
 func TestWhatTravelledIsHeldToTheBoundsOfASpec(t *testing.T) {
-	shape := (&Spec{}).shape()
+	shape := (&Spec{}).shape("")
 	require.NoError(t, checkTravelled(&store.Manifest{Shape: shape, Settings: settings{}.encode()}))
 	for _, saved := range []settings{
 		{Checkpoints: Checkpoints{Every: time.Nanosecond}},

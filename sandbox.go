@@ -70,6 +70,7 @@ type Info struct {
 	// Snapshot names the one that it was created from, if any.
 	Snapshot string            `json:"snapshot,omitempty"`
 	CPUs     int               `json:"cpus"`
+	CPUModel string            `json:"cpu_model"`
 	Memory   int64             `json:"memory"`
 	Disk     int64             `json:"disk"`
 	Network  bool              `json:"network"`
@@ -93,7 +94,7 @@ func (s *Sandbox) Info() Info {
 	defer s.mu.Unlock()
 	info := Info{
 		ID: s.id, State: s.observe(), Created: s.created, Image: s.settings.Image, Snapshot: s.settings.Origin,
-		CPUs: s.shape.CPUs, Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
+		CPUs: s.shape.CPUs, CPUModel: modelOf(&s.shape), Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
 		User: string(s.settings.User), Dir: s.settings.resolve(""),
 		Labels: maps.Clone(s.settings.Labels), LastPause: s.last.pause, LastWritten: s.last.bytes,
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"runtime"
 	"slices"
 	"time"
 
@@ -29,6 +28,7 @@ type Snapshot struct {
 	Checkpoint bool   `json:"checkpoint,omitempty"`
 	Image      string `json:"image,omitempty"`
 	CPUs       int    `json:"cpus"`
+	CPUModel   string `json:"cpu_model"`
 	Memory     int64  `json:"memory"`
 	Disk       int64  `json:"disk"`
 	Network    bool   `json:"network"`
@@ -155,7 +155,7 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*S
 	}
 	forks := make([]*Sandbox, n)
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(runtime.GOMAXPROCS(0))
+	group.SetLimit(parallelism())
 	for i := range forks {
 		inherited.Created = time.Now().UTC()
 		box := s.engine.newSandbox(store.NewID(), s.shape, inherited)
@@ -181,7 +181,7 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*S
 func describeSnapshot(name string, m *store.Manifest, saved settings) Snapshot {
 	info := Snapshot{
 		Name: name, Created: m.Created, Sandbox: m.Sandbox, Checkpoint: m.Checkpoint, Image: saved.Image,
-		CPUs: m.Shape.CPUs, Memory: m.Shape.Memory, Disk: m.Shape.Disk, Network: m.Shape.Network, Labels: maps.Clone(saved.Labels),
+		CPUs: m.Shape.CPUs, CPUModel: modelOf(&m.Shape), Memory: m.Shape.Memory, Disk: m.Shape.Disk, Network: m.Shape.Network, Labels: maps.Clone(saved.Labels),
 	}
 	for _, f := range m.Files {
 		info.Size += f.Used

@@ -39,7 +39,7 @@ type Spec struct {
 	// It is never written to, and must not change while in use.
 	RootFS string
 	// Snapshot names a snapshot or a template to start a copy of. Its processes
-	// carry on. Its size and volumes cannot be changed. Its Env, User, Dir, Limits
+	// carry on. Its size, CPU model and volumes cannot be changed. Its Env, User, Dir, Limits
 	// and Policy hold unless they are set here; secrets are never in a snapshot.
 	// Set at most one of Image, RootFS and Snapshot.
 	Snapshot string
@@ -49,6 +49,12 @@ type Spec struct {
 
 	// CPUs is the number of vCPUs, from 1, the default, to 32.
 	CPUs int
+	// CPUModel says which CPU features the guest is offered, and so where its snapshots
+	// can resume. "x86-64-v2", "x86-64-v3" and "x86-64-v4" resume on any host of the same
+	// vendor that has that level. "host" is all of this host's features, less those that
+	// updates and later CPUs are known to take away. The default is [Config.CPUModel],
+	// or else "host".
+	CPUModel string
 	// Memory is a whole number of MiB from 64 MiB to 512 GiB, in bytes. The
 	// default is 512 MiB. The host gives only what the guest uses.
 	Memory int64
@@ -174,7 +180,10 @@ func (spec *Spec) check() error {
 	if c := spec.Checkpoints; c != (Checkpoints{}) && (c.Every < 100*time.Millisecond || c.Keep < 0 || c.Keep > 1000) {
 		return fmt.Errorf("%w checkpoints: take one at most every 100ms, and keep up to 1000", ErrInvalid)
 	}
-	shape := spec.shape()
+	if _, err := parseModel(spec.CPUModel); err != nil {
+		return err
+	}
+	shape := spec.shape("")
 	if spec.Checkpoints.Every != 0 && hasWriter(&shape) {
 		return ErrWritableVolume
 	}
@@ -182,8 +191,25 @@ func (spec *Spec) check() error {
 		checkText("user", spec.User, maxPath), checkText("working folder", spec.Dir, maxPath))
 }
 
-func (spec *Spec) shape() store.Shape {
+// parseModel returns a CPU model's usual name, or nothing for nothing.
+func parseModel(text string) (string, error) {
+	if text == "" {
+		return "", nil
+	}
+	model, err := vmm.ParseModel(text)
+	if err != nil {
+		return "", fmt.Errorf("%w %w", ErrInvalid, err)
+	}
+	return string(model), nil
+}
+
+func modelOf(s *store.Shape) string { return cmp.Or(s.CPUModel, string(vmm.ModelHost)) }
+
+// shape takes the engine's CPU model.
+func (spec *Spec) shape(defaultModel string) store.Shape {
+	model, _ := parseModel(spec.CPUModel) // check reports a bad one
 	shape := store.Shape{
+		Platform: store.HostPlatform, CPUModel: cmp.Or(model, defaultModel),
 		CPUs: cmp.Or(spec.CPUs, 1), Memory: cmp.Or(spec.Memory, defaultMemory), Disk: cmp.Or(spec.Disk, defaultDisk),
 		Network: spec.Policy != nil,
 	}

@@ -33,8 +33,12 @@ type templateEntry struct {
 // template returns a booted guest that has run no user code, and makes it if need
 // be. Its key covers all that went into it, so a change of any makes another.
 func (e *Engine) template(ctx context.Context, shape store.Shape, files *bootFiles) (_ *store.Snapshot, key string, err error) {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %t %s %s %s %s %s", shape.CPUs, shape.Memory, shape.Disk, shape.Network,
-		files.kernel.Foreign, files.agent.Foreign, files.rootVersion, e.host.CPU, machine.KernelArguments))
+	cpu, err := e.host.CPU(&shape)
+	if err != nil {
+		return nil, "", err
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %t %s %s %s %s %s %s", shape.CPUs, shape.Memory, shape.Disk, shape.Network,
+		files.kernel.Foreign, files.agent.Foreign, files.rootVersion, modelOf(&shape), cpu.Identity, machine.KernelArguments))
 	key = hex.EncodeToString(sum[:16])
 	for {
 		template, entry, mine := e.templates.get(key)

@@ -160,6 +160,17 @@ func (c *Client) Sandbox(ctx context.Context, id string) (Sandbox, error) {
 	return fetch[Sandbox](ctx, c, http.MethodGet, own+sandboxPath(id), nil)
 }
 
+// Console returns the last 16 KiB of a running or paused sandbox's console.
+func (c *Client) Console(ctx context.Context, id string) (string, error) {
+	console, err := fetch[Console](ctx, c, http.MethodGet, own+sandboxPath(id)+"/console", nil)
+	return console.Text, err
+}
+
+// Stats reads a running or paused sandbox's counters.
+func (c *Client) Stats(ctx context.Context, id string) (Stats, error) {
+	return fetch[Stats](ctx, c, http.MethodGet, own+sandboxPath(id)+"/stats", nil)
+}
+
 // Remove ends a sandbox and removes it. Its snapshots stay.
 func (c *Client) Remove(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodDelete, sandboxPath(id), nil)

@@ -12,11 +12,12 @@ type Spec struct {
 	Snapshot string `json:"snapshot,omitempty"`
 	Cold     bool   `json:"cold,omitempty"`
 
-	CPUs    int     `json:"cpus,omitempty"`
-	Memory  int64   `json:"memory,omitempty"`
-	Disk    int64   `json:"disk,omitempty"`
-	Limits  Limits  `json:"limits,omitzero"`
-	Volumes []Mount `json:"volumes,omitempty"`
+	CPUs     int     `json:"cpus,omitempty"`
+	CPUModel string  `json:"cpu_model,omitempty"`
+	Memory   int64   `json:"memory,omitempty"`
+	Disk     int64   `json:"disk,omitempty"`
+	Limits   Limits  `json:"limits,omitzero"`
+	Volumes  []Mount `json:"volumes,omitempty"`
 
 	Env    []string `json:"env,omitempty"`
 	User   string   `json:"user,omitempty"`
@@ -86,12 +87,33 @@ type Sandbox struct {
 	// Template names the image, snapshot or template that it was made from.
 	Template string            `json:"template"`
 	CPUs     int               `json:"cpus"`
+	CPUModel string            `json:"cpu_model"`
 	Memory   int64             `json:"memory"`
 	Disk     int64             `json:"disk"`
 	Network  bool              `json:"network"`
 	Labels   map[string]string `json:"labels,omitempty"`
 	// PortToken, in the header E2B-Traffic-Access-Token, opens its ports and nothing else.
 	PortToken string `json:"port_token,omitempty"`
+}
+
+// Console is the end of a guest kernel's console, with control characters escaped.
+type Console struct {
+	Text string `json:"text"`
+}
+
+// Stats holds a running or paused sandbox's counters.
+type Stats struct {
+	Devices []Device `json:"devices"`
+}
+
+// Device is as in package bulkhead.
+type Device struct {
+	Name          string `json:"name"`
+	Notifications uint64 `json:"notifications"`
+	Requests      uint64 `json:"requests"`
+	Interrupts    uint64 `json:"interrupts"`
+	Failures      uint64 `json:"failures"`
+	LastFailure   string `json:"last_failure,omitempty"`
 }
 
 // Snapshot describes a stored copy of a sandbox.

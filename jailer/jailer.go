@@ -1,7 +1,7 @@
 // Package jailer runs a program where it can find nothing: in new mount, PID,
 // network, IPC, UTS and cgroup namespaces, under an empty read-only root, with
-// its own user and group, no capabilities, no environment, resource limits and
-// a seccomp filter. All that it can reach is the descriptors it was given.
+// its own user and group, no capabilities, none of the caller's environment,
+// resource limits and a seccomp filter. All that it can reach is the descriptors it was given.
 //
 // A Go program is started with [Start] and calls [Enter] first thing in main,
 // which saves a second exec. Any other program is started with
@@ -19,6 +19,7 @@ import (
 	"os"
 	"path"
 	"runtime"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +35,9 @@ type Config struct {
 	Program string
 	// Args are the arguments that follow the program's name.
 	Args []string
+	// Env is the whole environment. Give a Go program GOMAXPROCS, or before main
+	// its runtime takes memory and threads for every CPU of the host.
+	Env []string
 	// Files become descriptors 3, 4 and so on.
 	Files []*os.File
 	// Stdin is the standard input, from Enter on. Nil means an empty one.
@@ -52,6 +56,9 @@ type Config struct {
 	Limits Limits
 	// Outlive lets the process go on after the caller has ended.
 	Outlive bool
+	// OwnCores keeps every other process off the sibling threads of a core while
+	// this one runs there. See [CheckCoreScheduling].
+	OwnCores bool
 
 	off layers
 }
@@ -198,10 +205,15 @@ func (c *Config) start(exe location, argv []string, next *os.File, filter []unix
 		return nil, err
 	}
 	p := newProcess(pid, pidfd)
-	if err := o.send(pipe[1]); err != nil {
+	// The program waits in Enter for its orders, so they go last.
+	steps := []step{{"send the jail its limits", 0, func() error { return o.send(pipe[1]) }}}
+	if c.OwnCores {
+		steps = slices.Insert(steps, 0, step{"turn on core scheduling", 0, func() error { return giveOwnCores(pid) }})
+	}
+	if err := runSteps(steps, c.off); err != nil {
 		_ = p.Kill()
 		_, _ = p.Wait()
-		return nil, &StepError{"send the jail its limits", err}
+		return nil, err
 	}
 	return p, nil
 }
@@ -242,7 +254,7 @@ func (c *Config) attributes(fds []uintptr) *syscall.ProcAttr {
 	if c.Cgroup != nil {
 		sys.UseCgroupFD, sys.CgroupFD = true, int(c.Cgroup.Fd())
 	}
-	attr := &syscall.ProcAttr{Files: fds, Sys: sys}
+	attr := &syscall.ProcAttr{Env: c.Env, Files: fds, Sys: sys}
 	if c.off.has(layerEnvironment) {
 		attr.Env = os.Environ()
 	}

@@ -173,8 +173,12 @@ func TestRestoresSurviveLoad(t *testing.T) {
 		})
 	}
 	progress(4)
-	for round := range rounds(2, 100) {
-		if round%25 == 1 {
+	count := rounds(2, 100)
+	if full() {
+		count = 40
+	}
+	for round := range count {
+		if round%2 == 1 {
 			name := snapTake(t, engine, box)
 			require.NoError(t, box.Rollback(t.Context(), name))
 			require.NoError(t, engine.RemoveSnapshot(name))

@@ -33,6 +33,9 @@ func rounds(few, many int) int {
 	return few
 }
 
+// full reports whether this is "make test-full".
+func full() bool { return os.Getenv("BULKHEAD_FULL") != "" }
+
 func asset(name string) string   { return filepath.Join(os.Getenv("BULKHEAD_ASSETS"), name) }
 func fixture(name string) string { return filepath.Join(os.Getenv("BULKHEAD_FIXTURES"), name) }
 

@@ -4,17 +4,13 @@ package tests
 
 import (
 	"bytes"
-	"encoding/json"
 	"io"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/bulkhead-vm/bulkhead"
 )
 
 func TestRunExitsWithTheDocumentedStatus(t *testing.T) {
@@ -109,47 +105,5 @@ func TestRunLeavesNothingWhenCutShort(t *testing.T) {
 		require.NoError(t, cmd.Process.Signal(syscall.SIGINT))
 		require.EqualError(t, cmd.Wait(), "exit status 130")
 		require.Equal(t, baseline, p.survey())
-	})
-}
-
-// onLesserHost runs bulkhead in a mount namespace of its own, after the script.
-func onLesserHost(t *testing.T, script string, args ...string) result {
-	t.Helper()
-	cmd := exec.CommandContext(t.Context(), "sh", append([]string{"-ec", script + `; exec bulkhead "$@"`, "sh"}, args...)...)
-	cmd.Env, cmd.SysProcAttr = command(t).Env, &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
-	return finish(t, cmd)
-}
-
-func TestDoctorAndRunSayWhatTheHostLacks(t *testing.T) {
-	t.Run("nothing", func(t *testing.T) {
-		got := finish(t, command(t, "doctor", "--json"))
-		require.Zero(t, got.status, got)
-		var checks []bulkhead.Check
-		require.NoError(t, json.Unmarshal([]byte(got.stdout), &checks))
-		require.Equal(t, bulkhead.Check{Name: "a trial boot"}, checks[len(checks)-1])
-	})
-
-	cpuinfo := filepath.Join(t.TempDir(), "cpuinfo")
-	require.NoError(t, os.WriteFile(cpuinfo, []byte("processor\t: 0\nflags\t\t: fpu svm_lock hypervisor\n"), 0o644))
-	t.Setenv("CPUINFO", cpuinfo)
-	const noCgroups = "mount -t tmpfs none /sys/fs/cgroup"
-	for _, c := range []struct{ name, script, cause, remedy string }{
-		{"virtualisation", `mount --bind "$CPUINFO" /proc/cpuinfo`, "neither Intel VT-x nor AMD-V", "bulkhead-emulate"},
-		{"device", "mount -t tmpfs none /dev", "no /dev/kvm", "modprobe"},
-		{"cgroups", noCgroups, "cgroups v2", "--no-cgroups"},
-		{"files", "export BULKHEAD_ASSETS=/missing", "/missing/bulkhead-vmm", "make build"},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			doctor, refusal := onLesserHost(t, c.script, "doctor"), onLesserHost(t, c.script, "run", "true")
-			require.Equal(t, 1, doctor.status, doctor)
-			require.Equal(t, 125, refusal.status, refusal)
-			for _, text := range []string{doctor.stdout, refusal.stderr} {
-				require.Contains(t, text, c.cause)
-				require.Contains(t, text, c.remedy)
-			}
-		})
-	}
-	t.Run("cgroups can be waived", func(t *testing.T) {
-		require.Equal(t, result{stdout: "ran\n"}, onLesserHost(t, noCgroups, "run", "--no-cgroups", "--memory=128M", "echo", "ran"))
 	})
 }

@@ -32,15 +32,6 @@ const (
 	maxCmdline     = 2047 // COMMAND_LINE_SIZE, less the NUL
 )
 
-// From asm/msr-index.h.
-const (
-	msrTSC         = 0x10
-	msrMiscEnable  = 0x1a0
-	msrMTRRBase0   = 0x200
-	msrMTRRDefType = 0x2ff
-	msrTSCDeadline = 0x6e0
-)
-
 // machineArguments tell Linux what this machine is like. A reset through the
 // keyboard controller is how a guest ends, after a panic too.
 const machineArguments = "console=ttyS0 reboot=k panic=-1 no_timer_check tsc=reliable swiotlb=noforce noreplace-smp "
@@ -77,7 +68,7 @@ func (m *Machine) Boot(kernel *os.File, arguments string) error {
 		if err := c.setMSRs([]kvm.MSR{{Index: msrMiscEnable, Data: fastStrings}, {Index: msrMTRRDefType, Data: enabledWriteBack}}); err != nil {
 			return err
 		}
-		if err := c.enableXSAVE(findLeaf(m.cpuid, leafXSAVE, 0)); err != nil {
+		if err := c.presetXCR0(findLeaf(m.cpuid, leafXSAVE, 0)); err != nil {
 			return err
 		}
 	}
@@ -119,17 +110,6 @@ func writeSeed(data []byte) error {
 		return errors.Join(errors.New("cannot get a random seed for the guest"), err)
 	}
 	return nil
-}
-
-// enableXSAVE sets XCR0 as Linux is about to. Under some outer hypervisors KVM
-// never sees the guest's XSETBV, and would leave it without AVX.
-func (c *vcpu) enableXSAVE(leaf kvm.CPUIDEntry) error {
-	if leaf.EAX == 0 {
-		return nil
-	}
-	xcrs := kvm.XCRs{1} // nr_xcrs; the first entry's number is 0
-	binary.LittleEndian.PutUint64(xcrs[16:], uint64(leaf.EDX)<<32|uint64(leaf.EAX))
-	return c.SetXCRs(xcrs)
 }
 
 func writePageTables(ram []byte) {

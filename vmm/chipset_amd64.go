@@ -28,7 +28,8 @@ const (
 	keyboardBoot = 0xfe // the command that pulses the reset line
 )
 
-func checkCapabilities(system *kvm.System) error {
+// CheckKVM names what a machine needs and this host's KVM lacks.
+func CheckKVM(system *kvm.System) error {
 	for _, need := range []struct {
 		cap  kvm.Cap
 		name string
@@ -37,6 +38,7 @@ func checkCapabilities(system *kvm.System) error {
 		{kvm.CapIRQFD, "KVM_CAP_IRQFD"},
 		{kvm.CapIOEventFD, "KVM_CAP_IOEVENTFD"},
 		{kvm.CapImmediateExit, "KVM_CAP_IMMEDIATE_EXIT"},
+		{kvm.CapPMUEventFilter, "KVM_CAP_PMU_EVENT_FILTER"},
 		// There is no PIT to calibrate any other timer against.
 		{kvm.CapTSCDeadlineTimer, "KVM_CAP_TSC_DEADLINE_TIMER"},
 	} {

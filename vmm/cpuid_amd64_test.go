@@ -20,11 +20,14 @@ func fullLeaf(function, index uint32) kvm.CPUIDEntry {
 	return leaf(function, index, ones, ones, ones, ones)
 }
 
+func values(e kvm.CPUIDEntry) [4]uint32 { return [4]uint32{e.EAX, e.EBX, e.ECX, e.EDX} }
+
 // These tables have every feature, and the topology of a large host.
 func commonTable() []kvm.CPUIDEntry {
 	return []kvm.CPUIDEntry{
 		leaf(1, 0, 0x806f8, 0x2a800800, ones, ones), fullLeaf(6, 0), fullLeaf(7, 0), fullLeaf(7, 1), leaf(0xb, 0, 0, 0, 0, 42),
-		leaf(0xd, 0, 0xe7, 2688, 2688, 0), fullLeaf(0xd, 1), leaf(0xd, 2, 256, 576, 0, 0), fullLeaf(0x4000_0001, 0),
+		leaf(0xd, 0, 0x602ff, 11008, 11008, 0), fullLeaf(0xd, 1), leaf(0xd, 2, 256, 576, 0, 0), leaf(0xd, 3, 64, 960, 0, 0),
+		leaf(0xd, 7, 1024, 1664, 0, 0), leaf(0xd, 9, 8, 2688, 0, 0), leaf(0xd, 17, 64, 2752, 2, 0), fullLeaf(0x4000_0001, 0),
 		fullLeaf(0x8000_0001, 0), fullLeaf(0x8000_0007, 0),
 	}
 }
@@ -41,30 +44,6 @@ func amdTable() []kvm.CPUIDEntry {
 		leaf(0x8000_001d, 1, 0x3c163, 0, 0, 0), leaf(0x8000_001e, 0, 42, 0x115, 0x300, 0), fullLeaf(0x8000_001f, 0), fullLeaf(0x8000_0022, 0))
 }
 
-func TestGuestsAreNotOfferedNestingOrCounters(t *testing.T) {
-	for _, table := range [][]kvm.CPUIDEntry{maskCPUID(intelTable()), maskCPUID(amdTable())} {
-		assert.Equal(t, ones&^0x8028, findLeaf(table, 1, 0).ECX, "MONITOR, VMX and PDCM")
-		assert.Equal(t, [4]uint32{ones, ones &^ 4, ones &^ 0x4000_0080, ones &^ 0x350_0000}, registers(findLeaf(table, 7, 0)), "SGX, CET and AMX")
-		assert.Equal(t, [4]uint32{ones &^ 0x22_0000, ones, ones, ones &^ 0x100}, registers(findLeaf(table, 7, 1)), "FRED and AMX")
-		assert.Equal(t, ones&^0x80_0004, findLeaf(table, 0x8000_0001, 0).ECX, "SVM and its counters")
-		assert.Equal(t, [4]uint32{ones &^ 0x10, ones}, registers(findLeaf(table, 0xd, 1)), "XFD, and the state that IA32_XSS turns on")
-		assert.Zero(t, findLeaf(table, 0x4000_0001, 0).EAX&(1<<4|1<<10|1<<14), "asynchronous page faults")
-		for _, function := range []uint32{0xa, 0x12, 0x8000_0007, 0x8000_000a, 0x8000_001f, 0x8000_0022} {
-			assert.Zero(t, registers(findLeaf(table, function, 0)), "%#x", function)
-		}
-	}
-	assert.EqualValues(t, 0x8100_0000, maskCPUID([]kvm.CPUIDEntry{{Function: 1}})[0].ECX, "the deadline timer and the hypervisor bit")
-}
-
-// Linux 6.1 on Sapphire Rapids offers XCR0 bits 0x202e7, which XSETBV refuses.
-func TestHalfOfAMXIsNotOffered(t *testing.T) {
-	table := maskCPUID([]kvm.CPUIDEntry{leaf(0xd, 0, 0x202e7, 2816, 2816, 0), leaf(0xd, 17, 64, 2752, 2, 0), fullLeaf(0x1d, 1), fullLeaf(0x1e, 0)})
-	assert.EqualValues(t, 0x2e7, table[0].EAX)
-	for _, e := range table[1:] {
-		assert.Zero(t, registers(e), "%#x.%d", e.Function, e.Index)
-	}
-}
-
 func TestTopologyIsOneSocketOfCores(t *testing.T) {
 	for count, width := range map[uint32]uint32{1: 0, 2: 1, 3: 2, 8: 3, 32: 5} {
 		id, span := count-1, uint32(1)<<width
@@ -73,7 +52,7 @@ func TestTopologyIsOneSocketOfCores(t *testing.T) {
 			for _, e := range table {
 				if e.Function == function {
 					require.EqualValues(t, kvm.CPUIDSignificantIndex, e.Flags)
-					all = append(all, registers(e))
+					all = append(all, values(e))
 				}
 			}
 			return all
@@ -93,29 +72,41 @@ func TestTopologyIsOneSocketOfCores(t *testing.T) {
 		assert.Equal(t, width<<12|(count-1), findLeaf(amd, 0x8000_0008, 0).ECX)
 		assert.EqualValues(t, 0x121, findLeaf(amd, 0x8000_001d, 0).EAX)
 		assert.Equal(t, (span-1)<<14|0x163, findLeaf(amd, 0x8000_001d, 1).EAX)
-		assert.Equal(t, [4]uint32{id, id}, registers(findLeaf(amd, 0x8000_001e, 0)))
+		assert.Equal(t, [4]uint32{id, id}, values(findLeaf(amd, 0x8000_001e, 0)))
 	}
 }
 
+// changed returns a copy of a table with one leaf changed.
+func changed(table []kvm.CPUIDEntry, function, index uint32, change func(*kvm.CPUIDEntry)) []kvm.CPUIDEntry {
+	table = slices.Clone(table)
+	change(&table[slices.IndexFunc(table, func(e kvm.CPUIDEntry) bool { return e.Function == function && e.Index == index })])
+	return table
+}
+
 func TestCPUThatLacksAFeatureIsRefused(t *testing.T) {
-	changed := func(function, index uint32, change func(*kvm.CPUIDEntry)) []kvm.CPUIDEntry {
-		table := intelTable()
-		change(&table[slices.IndexFunc(table, func(e kvm.CPUIDEntry) bool { return e.Function == function && e.Index == index })])
-		return table
-	}
-	lesser := changed(7, 0, func(e *kvm.CPUIDEntry) { e.EBX &^= 1 << 16 })
-	assert.NoError(t, checkCPUID(lesser, intelTable()), "a better host will do")
-	assert.NoError(t, checkCPUID(intelTable(), changed(1, 0, func(e *kvm.CPUIDEntry) { e.EAX++ })), "and so will another model")
+	host := intelTable()
+	guest := offer(t, ModelHost, host)
+	assert.NoError(t, checkCPUID(guest, changed(host, 1, 0, func(e *kvm.CPUIDEntry) { e.EAX++ })), "another model will do")
 	for want, host := range map[string][]kvm.CPUIDEntry{
 		"vendor":            amdTable(),
-		"0x7.0, EBX bit 16": lesser,
-		"0x1.0, ECX bit 28": changed(1, 0, func(e *kvm.CPUIDEntry) { e.ECX &^= 1 << 28 }),
-		"0x7.1, EAX bit 0":  changed(7, 1, func(e *kvm.CPUIDEntry) { e.Function = 0x99 }),
-		"0xd.0, EAX bit 5":  changed(0xd, 0, func(e *kvm.CPUIDEntry) { e.EAX = 7 }),
-		"XSAVE component 2": changed(0xd, 2, func(e *kvm.CPUIDEntry) { e.EBX += 64 }),
+		"avx512f;":          changed(host, 7, 0, func(e *kvm.CPUIDEntry) { e.EBX &^= 1 << 16 }),
+		"aes avx;":          changed(host, 1, 0, func(e *kvm.CPUIDEntry) { e.ECX &^= 1<<28 | 1<<25 }),
+		"avx_vnni":          changed(host, 7, 1, func(e *kvm.CPUIDEntry) { e.Function = 0x99 }),
+		"XSAVE component 5": changed(host, 0xd, 0, func(e *kvm.CPUIDEntry) { e.EAX = 7 }),
+		"XSAVE component 2": changed(host, 0xd, 2, func(e *kvm.CPUIDEntry) { e.EBX += 64 }),
 	} {
-		err := checkCPUID(intelTable(), host)
+		err := checkCPUID(guest, host)
 		assert.ErrorIs(t, err, ErrCPU)
 		assert.ErrorContains(t, err, want)
 	}
+}
+
+func TestSavedGuestKeepsWhatANewOneIsNotOffered(t *testing.T) {
+	const rtm, vmx = 1 << 11, 1 << 5
+	host := intelTable()
+	guest := offer(t, ModelHost, host)
+	withTSX := changed(guest, 7, 0, func(e *kvm.CPUIDEntry) { e.EBX |= rtm })
+	assert.NoError(t, checkCPUID(withTSX, host))
+	assert.ErrorContains(t, checkCPUID(withTSX, guest), "rtm")
+	assert.ErrorContains(t, checkCPUID(changed(guest, 1, 0, func(e *kvm.CPUIDEntry) { e.ECX |= vmx }), host), "vmx", "but not what is forbidden")
 }

@@ -55,6 +55,7 @@ func (m *Machine) AddDevices(devices ...Device) error {
 			return err
 		}
 		m.cleanup.Close(t)
+		t.OnFailure(d.Failed)
 		m.transports = append(m.transports, t)
 		if err := m.vm.IRQFD(t.InterruptFD(), uint32(firstDeviceIRQ+i)); err != nil {
 			return err
@@ -66,6 +67,15 @@ func (m *Machine) AddDevices(devices ...Device) error {
 		}
 	}
 	return nil
+}
+
+// Devices returns what each device has done, in the order that they were added.
+func (m *Machine) Devices() []virtio.Counters {
+	all := make([]virtio.Counters, len(m.transports))
+	for i, t := range m.transports {
+		all[i] = t.Counters()
+	}
+	return all
 }
 
 // deviceArguments is how the kernel's command line announces the devices.

@@ -5,7 +5,8 @@ import (
 	"sync"
 )
 
-const consoleSize = 16 << 10
+// ConsoleSize is how much of the end of its console a machine keeps.
+const ConsoleSize = 16 << 10
 
 // From linux/serial_reg.h.
 const (
@@ -38,7 +39,7 @@ type serial struct {
 
 	mu    sync.Mutex
 	state serialState
-	ring  []byte // grows to consoleSize
+	ring  []byte // grows to ConsoleSize
 	next  int
 }
 
@@ -70,11 +71,11 @@ func (s *serial) write(register int, value byte) {
 		r[register] = value
 		return
 	case r[uartMCR]&mcrLoop != 0:
-	case len(s.ring) < consoleSize:
+	case len(s.ring) < ConsoleSize:
 		s.ring = append(s.ring, value)
 	default:
 		s.ring[s.next] = value
-		s.next = (s.next + 1) % consoleSize
+		s.next = (s.next + 1) % ConsoleSize
 	}
 	// The transmitter is empty again at once.
 	s.state.Pending = 0

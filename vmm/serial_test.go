@@ -19,9 +19,9 @@ func TestConsoleKeepsTheEndOfWhatWasSent(t *testing.T) {
 	put(uartMCR, 0)
 	assert.Empty(t, s.tail(), "the divisor and a loopback test are not output")
 
-	text := bytes.Repeat([]byte("seven.."), consoleSize/3)
+	text := bytes.Repeat([]byte("seven.."), ConsoleSize/3)
 	put(uartTX, text...)
-	assert.Equal(t, text[len(text)-consoleSize:], s.tail())
+	assert.Equal(t, text[len(text)-ConsoleSize:], s.tail())
 }
 
 func TestSerialInterruptSurvivesARestore(t *testing.T) {
@@ -43,6 +43,6 @@ func FuzzSerial(f *testing.F) {
 			s.access(int(steps[0]&7), steps[0]&8 != 0, []byte{steps[1]})
 		}
 		require.EqualValues(t, lsrIdle, s.read(uartLSR), "a guest must never wait to send")
-		require.LessOrEqual(t, len(s.tail()), consoleSize)
+		require.LessOrEqual(t, len(s.tail()), ConsoleSize)
 	})
 }

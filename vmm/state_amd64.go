@@ -1,12 +1,16 @@
 package vmm
 
 import (
+	"encoding/binary"
 	"fmt"
 	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/virtio"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
+
+// xstateBVOffset is where an XSAVE area says which components it holds.
+const xstateBVOffset = 512
 
 // state is all of a machine but its memory. state_unsafe.go encodes it.
 type state struct {
@@ -39,16 +43,12 @@ func (m *Machine) Save() (_ []byte, err error) {
 		return nil, err
 	}
 	s := &state{memory: m.memory.size(), cpuid: m.cpuid, serial: m.serial.save(), vcpus: make([]vcpuState, len(m.vcpus))}
-	msrs, err := savedMSRs(m.system)
-	if err != nil {
-		return nil, err
-	}
 	xsaveSize, err := m.vm.XSAVESize()
 	if err != nil {
 		return nil, err
 	}
 	for i, c := range m.vcpus {
-		if s.vcpus[i], err = c.save(msrs, xsaveSize); err != nil {
+		if s.vcpus[i], err = c.save(xsaveSize, xsaveComponents(m.cpuid)); err != nil {
 			return nil, fmt.Errorf("save vCPU %d: %w", i, err)
 		}
 	}
@@ -84,7 +84,7 @@ func (m *Machine) Restore(saved []byte) error {
 			ErrCorrupt, s.memory>>20, len(s.vcpus), len(s.transports))
 	}
 	if !slices.Equal(s.cpuid, m.cpuid) {
-		if err := checkCPUID(s.cpuid, m.offered); err != nil {
+		if err := checkCPUID(s.cpuid, m.hostCPU); err != nil {
 			return err
 		}
 		if err := m.setCPUID(s.cpuid); err != nil {
@@ -127,28 +127,7 @@ func (m *Machine) Restore(saved []byte) error {
 	return nil
 }
 
-// savedMSRs lists the MSRs to save, in the order to restore them.
-func savedMSRs(system *kvm.System) ([]kvm.MSR, error) {
-	indices, err := system.MSRIndexList()
-	if err != nil {
-		return nil, err
-	}
-	// The deadline is measured against the TSC as it stands when it is written.
-	msrs := []kvm.MSR{{Index: msrTSC}}
-	for _, index := range indices {
-		hyperV, nesting := index>>16 == 0x4000, index >= 0x480 && index <= 0x493
-		if index != msrTSC && index != msrTSCDeadline && !hyperV && !nesting {
-			msrs = append(msrs, kvm.MSR{Index: index})
-		}
-	}
-	// KVM's list leaves out the MTRRs.
-	for i := range uint32(16) {
-		msrs = append(msrs, kvm.MSR{Index: msrMTRRBase0 + i})
-	}
-	return append(msrs, kvm.MSR{Index: msrMTRRDefType}, kvm.MSR{Index: msrTSCDeadline}), nil
-}
-
-func (c *vcpu) save(msrs []kvm.MSR, xsaveSize int) (s vcpuState, err error) {
+func (c *vcpu) save(xsaveSize int, components uint64) (s vcpuState, err error) {
 	s.xsave = make([]byte, xsaveSize)
 	// Reading the MP state delivers a pending INIT or SIPI, which changes the rest.
 	read(&err, &s.mpState, c.MPState)
@@ -157,17 +136,13 @@ func (c *vcpu) save(msrs []kvm.MSR, xsaveSize int) (s vcpuState, err error) {
 	read(&err, &s.xcrs, c.XCRs)
 	read(&err, &s.debug, c.DebugRegs)
 	read(&err, &s.lapic, c.LAPIC)
-	read(&err, &s.msrs, func() ([]kvm.MSR, error) { return c.getMSRs(slices.Clone(msrs)) })
+	read(&err, &s.msrs, c.saveMSRs)
 	read(&err, &s.events, c.Events)
-	if err != nil {
-		return s, err
-	}
-	// A deadline that has just fired reads as zero, with the interrupt in neither
-	// it nor the APIC. Firing once more is harmless; never firing hangs the guest.
-	if last := len(s.msrs) - 1; last > 0 && s.msrs[last] == (kvm.MSR{Index: msrTSCDeadline}) {
-		s.msrs[last].Data = s.msrs[0].Data
-	}
-	return s, c.XSAVE(s.xsave)
+	write(&err, s.xsave, c.XSAVE)
+	// Some kernels mark the host's components too, which a lesser host would refuse.
+	present := s.xsave[xstateBVOffset:]
+	binary.LittleEndian.PutUint64(present, binary.LittleEndian.Uint64(present)&components)
+	return s, err
 }
 
 func (c *vcpu) restore(s *vcpuState, xsaveSize int) (err error) {
@@ -180,7 +155,7 @@ func (c *vcpu) restore(s *vcpuState, xsaveSize int) (err error) {
 	write(&err, s.xcrs, c.SetXCRs)
 	write(&err, s.debug, c.SetDebugRegs)
 	write(&err, s.lapic, c.SetLAPIC)
-	write(&err, s.msrs, c.setMSRs)
+	write(&err, s.msrs, c.restoreMSRs)
 	write(&err, s.events, c.SetEvents)
 	return err
 }
@@ -196,38 +171,6 @@ func write[T any](err *error, value T, set func(T) error) {
 	if *err == nil {
 		*err = set(value)
 	}
-}
-
-// getMSRs leaves out those that KVM refuses: its list covers features that this
-// guest lacks.
-func (c *vcpu) getMSRs(msrs []kvm.MSR) ([]kvm.MSR, error) {
-	for done := 0; done < len(msrs); {
-		n, err := c.GetMSRs(msrs[done:])
-		if err != nil {
-			return nil, err
-		}
-		if done += n; done < len(msrs) && n < kvm.MaxMSRs {
-			msrs = slices.Delete(msrs, done, done+1)
-		}
-	}
-	return msrs, nil
-}
-
-// setMSRs lets KVM refuse only zeros, which mean that a feature is not in use.
-func (c *vcpu) setMSRs(msrs []kvm.MSR) error {
-	for len(msrs) > 0 {
-		n, err := c.SetMSRs(msrs)
-		if err != nil {
-			return err
-		}
-		if msrs = msrs[n:]; len(msrs) > 0 && n < kvm.MaxMSRs {
-			if msrs[0].Data != 0 {
-				return fmt.Errorf("%w: MSR %#x cannot be set to %#x", ErrCPU, msrs[0].Index, msrs[0].Data)
-			}
-			msrs = msrs[1:]
-		}
-	}
-	return nil
 }
 
 // unsettleTSC sets the TSC far from its saved value. KVM takes a write within a second

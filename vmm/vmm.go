@@ -46,6 +46,8 @@ type Config struct {
 	CPUs int
 	// Memory is the size of RAM in bytes, a whole number of MiB.
 	Memory int64
+	// Model is the CPU that a guest which boots is offered. The default is ModelHost.
+	Model Model
 }
 
 // Device is a virtio device of a machine.
@@ -54,16 +56,19 @@ type Device struct {
 	// Slow marks one that may block, as a disk does. Slow devices share a thread
 	// apart from the rest.
 	Slow bool
+	// Failed, if set, is called when the device fails. It must not block.
+	Failed func()
 }
 
 // Machine is a virtual machine. It starts out paused and empty: call AddDevices,
-// then Boot or else MapLayers and Restore, and then Resume. Wait, Console and Release
-// are safe at any time. Call the other methods from one goroutine at a time.
+// then Boot or else MapLayers and Restore, and then Resume. Wait, Console, Devices
+// and Release are safe at any time once it has its devices. Call the other methods from
+// one goroutine at a time.
 type Machine struct {
 	system         *kvm.System
 	vm             *kvm.VM
 	memory         *memory
-	offered, cpuid []kvm.CPUIDEntry // what this host has, and what the guest is told
+	hostCPU, cpuid []kvm.CPUIDEntry // what this host has, and what the guest is told
 	vcpus          []*vcpu
 	serial         *serial
 	loops          [2]*virtio.Loop
@@ -99,7 +104,7 @@ func New(c Config) (_ *Machine, err error) {
 	if m.system, err = kvm.NewSystem(c.KVM); err != nil {
 		return nil, err
 	}
-	if err := checkCapabilities(m.system); err != nil {
+	if err := CheckKVM(m.system); err != nil {
 		return nil, err
 	}
 	if m.memory, err = newMemory(c.Memory); err != nil {
@@ -126,10 +131,14 @@ func New(c Config) (_ *Machine, err error) {
 	if err := m.addVCPUs(c.CPUs); err != nil {
 		return nil, err
 	}
-	if m.offered, err = offeredCPUID(m.system); err != nil {
+	if m.hostCPU, err = readHostCPU(m.system); err != nil {
 		return nil, err
 	}
-	if err := m.setCPUID(m.offered); err != nil {
+	chosen, err := c.Model.choose(m.hostCPU, underQEMU())
+	if err != nil {
+		return nil, err
+	}
+	if err := m.setCPUID(describeCPU(m.hostCPU, chosen)); err != nil {
 		return nil, err
 	}
 	return m, nil

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"encoding/hex"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -130,7 +131,7 @@ func TestHostRestoreLosesNoExit(t *testing.T) {
 		old := m
 		m = moved(t, m, &layers)
 		log := old.Console()
-		if len(log) == consoleSize { // its start has been overwritten
+		if len(log) == ConsoleSize { // its start has been overwritten
 			last = log[0] - 1
 		}
 		for _, b := range log {
@@ -246,6 +247,50 @@ func TestHostRestoreRefusesAnotherMachine(t *testing.T) {
 		}
 	}
 	assert.ErrorIs(t, newTestMachine(t, 2).Restore(s.encode()), ErrCPU)
+}
+
+// Format 1 may hold every MSR that KVM listed. On Intel that includes one that KVM
+// reads out and will not take back.
+func TestHostStateWithKVMsWholeListRestores(t *testing.T) {
+	m := bootCode(t, "f4 hlt")
+	m.Pause()
+	saved, err := m.Save()
+	require.NoError(t, err)
+	s, err := decodeState(saved)
+	require.NoError(t, err)
+	const perfCapabilities, unknown = 0x345, 0xdead
+	for i := range s.vcpus {
+		c := &s.vcpus[i]
+		c.msrs = slices.Insert(c.msrs, 1, kvm.MSR{Index: perfCapabilities, Data: 0x2000}, kvm.MSR{Index: unknown, Data: 1})
+	}
+	assert.NoError(t, newTestMachine(t, 2).Restore(s.encode()))
+}
+
+func TestHostRestoreKeepsTheMSRsThatLinuxSets(t *testing.T) {
+	set := []kvm.MSR{
+		{Index: 0x174, Data: 0x10}, {Index: 0x175, Data: 0x1000}, {Index: 0x176, Data: 0x2000}, // SYSENTER
+		{Index: 0xc000_0081, Data: 0x23 << 48}, {Index: 0xc000_0082, Data: 0x3000}, {Index: 0xc000_0083, Data: 0x4000}, {Index: 0xc000_0084, Data: 0x200}, // SYSCALL
+		{Index: 0xc000_0102, Data: 0x5000}, {Index: 0xc000_0103, Data: 7}, {Index: 0x277, Data: 0x0407050600070106}, {Index: 0x20f, Data: 0x800},
+		{Index: 0x4b56_4d01, Data: 0x30001}, {Index: 0x4b56_4d03, Data: 0x31001}, {Index: 0x4b56_4d04, Data: 0x32001},
+	}
+	m := bootCode(t, "f4 hlt")
+	m.Pause()
+	require.NoError(t, m.vcpus[1].setMSRs(set))
+	got := make([]kvm.MSR, len(set))
+	for i := range set {
+		got[i].Index = set[i].Index
+	}
+	got, err := moved(t, m, new([]int)).vcpus[1].getMSRs(got)
+	require.NoError(t, err)
+	assert.Equal(t, set, got)
+}
+
+func TestHostOnlyQEMUHidesParavirtualEOI(t *testing.T) {
+	cpuinfo, err := os.ReadFile("/proc/cpuinfo")
+	require.NoError(t, err)
+	cpu, err := OfferedCPU(newTestMachine(t, 1).system, ModelHost)
+	require.NoError(t, err)
+	assert.Equal(t, !bytes.Contains(cpuinfo, []byte("QEMU TCG CPU")), slices.Contains(cpu.Features(), "kvm_pv_eoi"))
 }
 
 func TestHostWrittenPagesAreFound(t *testing.T) { TestWrittenPagesAreFound(t) }

@@ -26,6 +26,7 @@ func daemonCommands() []*cobra.Command {
 		eachSandbox("suspend", "Store sandboxes, and free their memory", (*client.Client).Suspend),
 		eachSandbox("resume", "Set paused or suspended sandboxes running", (*client.Client).Resume),
 		newForkCommand(), newSnapshotCommand(), newPolicyCommand(), newEventsCommand(), newForwardCommand(),
+		newConsoleCommand(), newStatsCommand(),
 	}
 }
 
@@ -122,6 +123,7 @@ func newCreateCommand() *cobra.Command {
 				return err
 			}
 			spec.Image, spec.Snapshot, spec.Cold, spec.CPUs, spec.Memory, spec.Disk = s.Image, s.Snapshot, s.Cold, s.CPUs, s.Memory, s.Disk
+			spec.CPUModel = s.CPUModel
 			spec.Limits, spec.Env, spec.User, spec.Dir, spec.Policy = client.Limits(s.Limits), s.Env, s.User, s.Dir, wirePolicy(s.Policy)
 			for _, m := range s.Volumes {
 				spec.Volumes = append(spec.Volumes, client.Mount(m))

@@ -1,8 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
+	"runtime"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -10,33 +13,52 @@ import (
 )
 
 func newDoctorCommand() *cobra.Command {
-	cmd := &cobra.Command{
+	return withJSONFlag(&cobra.Command{
 		Use:   "doctor",
 		Short: "Say what this host lacks, and how to mend it",
-		Long:  "Say what this host lacks, and how to mend it. The exit status is 1 if it lacks anything.",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			config, err := engineConfig(cmd)
-			if err != nil {
-				return err
-			}
-			checks := bulkhead.Diagnose(cmd.Context(), config)
-			if wantsJSON(cmd) {
-				err = printJSON(cmd, checks)
-			} else {
-				for _, c := range checks {
-					if c.Problem == "" {
-						fmt.Fprintf(cmd.OutOrStdout(), "ok    %s\n", c.Name)
-					} else {
-						fmt.Fprintf(cmd.OutOrStdout(), "FAIL  %s: %s\n      To mend it: %s\n", c.Name, c.Problem, c.Remedy)
-					}
-				}
-			}
-			if slices.ContainsFunc(checks, func(c bulkhead.Check) bool { return c.Problem != "" }) {
-				return &exitStatus{1, err}
-			}
-			return err
-		},
+		Long: `Say what this host lacks, and what makes it slower or less safe, each with its remedy.
+Then take a sandbox through its life. The exit status is 1 if anything fails; a warning
+is no failure. With --json the report is whole, and holds no secret: attach it to a bug report.`,
+		Args: cobra.NoArgs,
+		RunE: runDoctor,
+	})
+}
+
+func runDoctor(cmd *cobra.Command, _ []string) error {
+	config, err := engineConfig(cmd)
+	if err != nil {
+		return err
 	}
-	return withJSONFlag(cmd)
+	release := bulkhead.Check{Name: "Bulkhead", Detail: fmt.Sprint(version, " ", runtime.Version(), " ", runtime.GOARCH)}
+	checks := append([]bulkhead.Check{release}, bulkhead.Diagnose(cmd.Context(), config)...)
+	if wantsJSON(cmd) {
+		err = printJSON(cmd, checks)
+	} else {
+		_, err = fmt.Fprint(cmd.OutOrStdout(), describeChecks(checks))
+	}
+	if slices.ContainsFunc(checks, func(c bulkhead.Check) bool { return c.Problem != "" }) {
+		return &exitStatus{1, err}
+	}
+	return err
+}
+
+func describeChecks(checks []bulkhead.Check) string {
+	var b strings.Builder
+	for _, c := range checks {
+		// A detail starts with what a person wants, and its long lists are for --json.
+		summary, _, _ := strings.Cut(c.Detail, "; ")
+		switch {
+		case c.Problem != "" || c.Warning != "":
+			verdict := "FAIL"
+			if c.Problem == "" {
+				verdict = "warn"
+			}
+			fmt.Fprintf(&b, "%s  %s: %s\n      To mend it: %s\n", verdict, c.Name, cmp.Or(c.Problem, c.Warning), c.Remedy)
+		case summary == "" || len(summary) > 100:
+			fmt.Fprintf(&b, "ok    %s\n", c.Name)
+		default:
+			fmt.Fprintf(&b, "ok    %s: %s\n", c.Name, summary)
+		}
+	}
+	return b.String()
 }

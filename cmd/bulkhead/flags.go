@@ -111,12 +111,13 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 
 func (f *specFlags) build(cmd *cobra.Command) (spec bulkhead.Spec, err error) {
 	// An unset shell variable must not mean "the default".
-	for _, name := range []string{"image", "rootfs", "from", "user", "cpus", "cpu-limit", "disk-ops", "network-packets", "host-disk-ops"} {
+	for _, name := range []string{"image", "rootfs", "from", "user", "cpus", "cpu-model", "cpu-limit", "disk-ops", "network-packets", "host-disk-ops"} {
 		if flag := cmd.Flags().Lookup(name); flag.Changed && flag.Value.String() == flag.DefValue {
 			return spec, fmt.Errorf("--%s cannot be %q", name, flag.DefValue)
 		}
 	}
 	spec = f.spec
+	spec.CPUModel, _ = cmd.Flags().GetString("cpu-model")
 	spec.Env = passEnv(spec.Env)
 	for _, text := range f.volumes {
 		fields := splitFields(text)

@@ -78,10 +78,11 @@ func outcome(ctx context.Context, err error) (int, error) {
 
 func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
-		Use:           "bulkhead",
-		Short:         "Run untrusted code in microVMs",
-		SilenceUsage:  true,
-		SilenceErrors: true,
+		Use:              "bulkhead",
+		Short:            "Run untrusted code in microVMs",
+		SilenceUsage:     true,
+		SilenceErrors:    true,
+		PersistentPreRun: setProcs,
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
@@ -90,6 +91,9 @@ func newRootCommand() *cobra.Command {
 	flags.String("state", "", "the state `folder` (default $BULKHEAD_STATE, or "+bulkhead.DefaultStateDir+")")
 	flags.String("cgroup-parent", "", "the `cgroup` to put sandboxes below")
 	flags.Bool("no-cgroups", false, "run with no limits on CPU time and the VMM's memory")
+	flags.Bool("no-core-scheduling", false, "let sandboxes share a core's threads with other processes")
+	flags.String("cpu-model", "", "offer guests this `model`: host, x86-64-v2, x86-64-v3 or x86-64-v4 (default host)")
+	flags.String("log-level", "", "the least `level` to log: debug, info, warn or error (default warn, and info for serve)")
 	flags.String("jail-ids", "", "the user and group ids for jails, as `FIRST:COUNT`")
 	flags.String("guest-timeout", "", "the `duration` that a guest has to boot, or to answer a request (default $BULKHEAD_GUEST_TIMEOUT, or 1m)")
 	flags.Var(sizeFlag{new(int64)}, "image-size", "the most that an image may unpack to (default 128G)")
@@ -124,10 +128,23 @@ func stateDir(cmd *cobra.Command) (string, error) {
 	return cmp.Or(dir, os.Getenv("BULKHEAD_STATE"), bulkhead.DefaultStateDir), nil
 }
 
+func logOptions(cmd *cobra.Command, level slog.Level) (*slog.HandlerOptions, error) {
+	if flag := cmd.Flags().Lookup("log-level"); flag.Changed && level.UnmarshalText([]byte(flag.Value.String())) != nil {
+		return nil, errors.New("--log-level is debug, info, warn or error")
+	}
+	return &slog.HandlerOptions{Level: level}, nil
+}
+
 // engineConfig suits a process that makes one sandbox.
 func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 	config.Spares = -1
-	config.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+	logging, err := logOptions(cmd, slog.LevelWarn)
+	if err != nil {
+		return config, err
+	}
+	config.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), logging))
+	config.CPUModel, _ = cmd.Flags().GetString("cpu-model")
+	config.NoCoreScheduling, _ = cmd.Flags().GetBool("no-core-scheduling")
 	config.CgroupParent, _ = cmd.Flags().GetString("cgroup-parent")
 	config.NoCgroups, _ = cmd.Flags().GetBool("no-cgroups")
 	if ids, _ := cmd.Flags().GetString("jail-ids"); cmd.Flags().Changed("jail-ids") {

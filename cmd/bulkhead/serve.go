@@ -19,6 +19,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/internal/daemon"
+	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
 const socketName = "bulkhead.sock"
@@ -32,7 +33,7 @@ type serveFlags struct {
 	templates               []string
 	spares                  int
 	guestTimeout            time.Duration
-	remote, logLevel        string
+	remote                  string
 }
 
 func newServeCommand() *cobra.Command {
@@ -57,7 +58,7 @@ Sandboxes go on running when it stops, and it adopts them when it starts again.`
 	flags.BoolVar(&f.noTLS, "no-tls", false, "listen beyond loopback without TLS, as behind a proxy that has it")
 	flags.StringVar(&f.monitor, "monitor", "", "serve metrics and health checks to anyone, on this TCP `address`")
 	flags.StringVar(&c.Domain, "domain", "", "pass requests for PORT-ID.`domain` to that port of that sandbox")
-	flags.StringArrayVar(&f.templates, "template", nil, "let anyone name a root, as `NAME=KIND:WHAT[,cpus=N][,memory=SIZE][,disk=SIZE]`; KIND is image, rootfs or snapshot")
+	flags.StringArrayVar(&f.templates, "template", nil, "let anyone name a root, as `NAME=KIND:WHAT[,cpus=N][,cpu-model=MODEL][,memory=SIZE][,disk=SIZE]`; KIND is image, rootfs or snapshot")
 	flags.StringArrayVar(&c.Registries, "registry", nil, "let keys name the images on this `host`, or with \""+daemon.DefaultRegistry+"\" those that name none")
 	flags.StringArrayVar(&f.ceiling.allow, "allow", nil, "let keys' sandboxes reach what `rule` names, such as public")
 	flags.StringArrayVar(&f.ceiling.deny, "deny", nil, "refuse them what `rule` names, whatever is allowed")
@@ -68,7 +69,6 @@ Sandboxes go on running when it stops, and it adopts them when it starts again.`
 	flags.StringVar(&f.remote, "remote", "", "suspend to this `store`: a folder, or s3://BUCKET/PREFIX?endpoint=URL&region=R")
 	flags.IntVar(&f.spares, "spares", 2, "the `number` of empty jails to keep ready")
 	flags.DurationVar(&f.guestTimeout, "guest-timeout", time.Minute, "how long a guest may leave a request unanswered")
-	flags.StringVar(&f.logLevel, "log-level", "info", "the least `level` to log: debug, info, warn or error")
 	registerAuditFlag(flags)
 	return cmd
 }
@@ -96,12 +96,16 @@ func parseTemplate(text string) (name string, spec bulkhead.Spec, err error) {
 		switch key, value, _ := strings.Cut(option, "="); key {
 		case "cpus":
 			spec.CPUs, failure = strconv.Atoi(value)
+		case "cpu-model":
+			var model vmm.Model
+			model, failure = vmm.ParseModel(value)
+			spec.CPUModel = string(model)
 		case "memory":
 			spec.Memory, failure = parseSize(value)
 		case "disk":
 			spec.Disk, failure = parseSize(value)
 		default:
-			failure = errors.New("the options are cpus, memory and disk")
+			failure = errors.New("the options are cpus, cpu-model, memory and disk")
 		}
 		err = cmp.Or(err, failure)
 	}
@@ -112,11 +116,11 @@ func parseTemplate(text string) (name string, spec bulkhead.Spec, err error) {
 }
 
 func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error) {
-	var level slog.Level
+	logging, err := logOptions(cmd, slog.LevelInfo)
 	config = f.config
 	switch {
-	case level.UnmarshalText([]byte(f.logLevel)) != nil:
-		return config, errors.New("--log-level is debug, info, warn or error")
+	case err != nil:
+		return config, err
 	case config.MaxSandboxes < 1 || f.spares < 0 || f.guestTimeout <= 0:
 		return config, errors.New("--max-sandboxes and --guest-timeout must be positive, and --spares cannot be negative")
 	case config.Idle != 0 && config.Idle < time.Second:
@@ -128,7 +132,7 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 		return config, err
 	}
 	e := &config.Engine
-	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
+	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), logging))
 	e.Spares, e.Timeout, e.Remote = cmp.Or(f.spares, -1), f.guestTimeout, f.remote
 	if strings.HasPrefix(f.remote, "s3://") {
 		e.RemoteCredentials = bulkhead.RemoteCredentials{

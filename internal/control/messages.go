@@ -13,8 +13,17 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
-// Version is the protocol's version.
-const Version = 1
+// Version is the protocol's version. VersionDevices is the first with OpDevices, the
+// Alarm and Machine.Model.
+const (
+	Version        = 2
+	VersionDevices = 2
+)
+
+// Procs is a VMM's GOMAXPROCS: one for each vCPU, the two device loops, the control
+// socket and the runtime. A thread that blocks in the kernel keeps its processor for a
+// while, so with fewer a device would wait for a vCPU's.
+func Procs(cpus int) int { return min(cpus, vmm.MaxCPUs) + 4 }
 
 // The descriptors that a VMM starts with.
 const (
@@ -50,6 +59,8 @@ const (
 	OpSnapshot Op = "snapshot"
 	// OpConsole replies with the end of the guest's console in Blob.
 	OpConsole Op = "console"
+	// OpDevices replies with Devices.
+	OpDevices Op = "devices"
 	// OpDetach makes the VMM outlive the connection, and take the next from Door.
 	// With no Door it undoes that.
 	OpDetach Op = "detach"
@@ -76,6 +87,8 @@ const (
 	MemoryOut
 	NewMemory
 	NewDisk
+	// Alarm may come with any request. The VMM sends it a byte when a device fails.
+	Alarm
 )
 
 // Message is a request or a reply.
@@ -86,6 +99,7 @@ type Message struct {
 	Paused   bool     `json:",omitempty"`
 	Prepared bool     `json:",omitempty"`
 	Error    *Error   `json:",omitempty"`
+	Devices  []Device `json:",omitempty"`
 
 	Blob  []byte `json:"-"`
 	Files Files  `json:"-"`
@@ -95,6 +109,7 @@ type Message struct {
 type Machine struct {
 	CPUs         int
 	Memory, Disk int64
+	Model        vmm.Model `json:",omitempty"`
 	// Disks describes the files of that role.
 	Disks     []Disk
 	Arguments string `json:",omitempty"`
@@ -111,6 +126,13 @@ type Machine struct {
 type Disk struct {
 	Size     int64
 	Writable bool `json:",omitempty"`
+}
+
+// Device is a device's name and counters.
+type Device struct {
+	Name                                          string
+	Notifications, Requests, Interrupts, Failures uint64
+	LastFailure                                   string `json:",omitempty"`
 }
 
 // causes are the errors that keep their identity on the way to the engine.

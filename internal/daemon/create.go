@@ -52,7 +52,7 @@ func (s *Server) useTemplate(who caller, o *order, name string) (found bool, err
 		if !ok && name != defaultTemplate {
 			return false, nil
 		}
-		spec.Image, spec.RootFS = shared.Image, shared.RootFS
+		spec.Image, spec.RootFS, spec.CPUModel = shared.Image, shared.RootFS, cmp.Or(spec.CPUModel, shared.CPUModel)
 		spec.CPUs, spec.Memory, spec.Disk = cmp.Or(spec.CPUs, shared.CPUs), cmp.Or(spec.Memory, shared.Memory), cmp.Or(spec.Disk, shared.Disk)
 		if shared.Snapshot == "" {
 			return true, nil

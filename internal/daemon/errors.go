@@ -61,6 +61,7 @@ var statuses = []struct {
 	{http.StatusNotFound, []error{bulkhead.ErrNotFound, bulkhead.ErrImageNotFound, bulkhead.ErrClosed}},
 	{http.StatusConflict, []error{
 		bulkhead.ErrState, bulkhead.ErrExists, bulkhead.ErrInUse, bulkhead.ErrImageInUse, bulkhead.ErrWritableVolume, bulkhead.ErrStale, bulkhead.ErrCPU,
+		errors.ErrUnsupported,
 	}},
 	{http.StatusGatewayTimeout, []error{bulkhead.ErrUnresponsive}},
 	{http.StatusServiceUnavailable, []error{bulkhead.ErrHost, context.Canceled}},

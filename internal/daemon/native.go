@@ -12,7 +12,7 @@ func (b *sandbox) describe() client.Sandbox {
 	info, r := b.Info(), b.record()
 	described := client.Sandbox{
 		ID: info.ID, State: string(info.State), Owner: b.owner, Created: info.Created, Deadline: r.due(), Template: b.template(&info),
-		CPUs: info.CPUs, Memory: info.Memory, Disk: info.Disk, Network: info.Network, Labels: r.Metadata, PortToken: b.portToken(),
+		CPUs: info.CPUs, CPUModel: info.CPUModel, Memory: info.Memory, Disk: info.Disk, Network: info.Network, Labels: r.Metadata, PortToken: b.portToken(),
 	}
 	if info.State == bulkhead.Ended {
 		described.Error = b.Err().Error()
@@ -27,7 +27,7 @@ func (b *sandbox) template(info *bulkhead.Info) string {
 func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, err error) {
 	o := &order{
 		spec: bulkhead.Spec{
-			Image: in.Image, RootFS: in.RootFS, Cold: in.Cold, CPUs: in.CPUs, Memory: in.Memory, Disk: in.Disk,
+			Image: in.Image, RootFS: in.RootFS, Cold: in.Cold, CPUs: in.CPUs, CPUModel: in.CPUModel, Memory: in.Memory, Disk: in.Disk,
 			Limits: bulkhead.Limits(in.Limits), Env: in.Env, User: in.User, Dir: in.Dir,
 		},
 		record: record{Template: cmp.Or(in.Image, in.RootFS), Metadata: in.Labels, Timeout: in.Timeout, SuspendOnTimeout: in.SuspendOnTimeout, PublicPorts: in.PublicPorts},
@@ -70,6 +70,16 @@ func (s *Server) listSandboxes(c *call, _ *none) ([]client.Sandbox, error) {
 
 func (s *Server) describeSandbox(c *call, _ *none) (client.Sandbox, error) {
 	return c.box.describe(), nil
+}
+
+func (s *Server) readConsole(c *call, _ *none) (client.Console, error) {
+	text, err := c.box.Console()
+	return client.Console{Text: text}, err
+}
+
+func (s *Server) readStats(c *call, _ *none) (client.Stats, error) {
+	devices, err := c.box.Devices()
+	return client.Stats{Devices: convert(devices, func(d bulkhead.Device) client.Device { return client.Device(d) })}, err
 }
 
 func (s *Server) removeSandbox(c *call, _ *none) (none, error) {

@@ -52,6 +52,8 @@ func routes() []*route {
 		handle("POST "+own+"/sandboxes", "Create a sandbox", created, (*Server).createSandbox).headers(headerOnce),
 		handle("GET "+own+"/sandboxes", "List sandboxes, oldest first", ok, (*Server).listSandboxes),
 		handle("GET "+own+one, "Describe a sandbox", ok, (*Server).describeSandbox),
+		handle("GET "+own+one+"/console", "Read the end of a guest's console", ok, (*Server).readConsole),
+		handle("GET "+own+one+"/stats", "Read the counters of a sandbox's devices", ok, (*Server).readStats),
 		handle("POST "+own+one+"/pause", "Stop a sandbox, and keep its memory", done, (*Server).pauseSandbox),
 		handle("POST "+own+one+"/suspend", "Store a sandbox, and free its memory", done, (*Server).suspendSandbox),
 		handle("POST "+own+one+"/resume", "Set a sandbox running", done, (*Server).resumeSandbox),

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
 	"github.com/bulkhead-vm/bulkhead/internal/layer"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
@@ -22,13 +23,15 @@ var ErrGone = errors.New("its VMM has ended")
 // Record is what the next engine needs to adopt a detached machine. The VMM alone
 // knows which layers it runs on, so no crash can leave the two at odds. It is stored.
 type Record struct {
-	Door   string      `json:"door"`
-	PID    int         `json:"pid"`
-	Group  string      `json:"group,omitempty"`
-	Shape  store.Shape `json:"shape"`
-	Agent  int         `json:"agent"`
-	Paused bool        `json:"paused,omitempty"`
-	Frozen bool        `json:"frozen,omitempty"`
+	Door  string      `json:"door"`
+	PID   int         `json:"pid"`
+	Group string      `json:"group,omitempty"`
+	Shape store.Shape `json:"shape"`
+	Agent int         `json:"agent"`
+	// Control is the version of the VMM's protocol. A record without one means 1.
+	Control int  `json:"control,omitempty"`
+	Paused  bool `json:"paused,omitempty"`
+	Frozen  bool `json:"frozen,omitempty"`
 	// CA is for a guest that was restored, and has yet to take on its identity.
 	CA string `json:"ca,omitempty"`
 	// Foreign holds the versions of the agent's disk and the root.
@@ -36,12 +39,20 @@ type Record struct {
 	VolumeBytes int64     `json:"volume_bytes,omitempty"`
 }
 
+// Check refuses a machine that only a later release can talk to.
+func (r *Record) Check() error {
+	if r.Control > control.Version || r.Agent > protocol.Version {
+		return fmt.Errorf("its VMM has protocol %d and its agent %d: %w", r.Control, r.Agent, store.ErrVersion)
+	}
+	return nil
+}
+
 // Record describes a machine that has been detached.
 func (m *Machine) Record() *Record {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	r := &Record{
-		Door: m.door, PID: m.PID(), Shape: m.chain.Shape, Agent: m.chain.Agent, Paused: m.paused, Frozen: m.frozen,
+		Door: m.door, PID: m.PID(), Shape: m.chain.Shape, Agent: m.chain.Agent, Control: m.version, Paused: m.paused, Frozen: m.frozen,
 		CA: m.ca, Foreign: m.foreign, VolumeBytes: m.volumeBytes,
 	}
 	if m.group != nil {
@@ -108,11 +119,12 @@ type Adopted struct {
 
 // Adopt takes over the machine that r describes. Call Settle next.
 func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err error) {
-	j := &jail{host: h, done: make(chan struct{})}
+	j := &jail{host: h, version: max(r.Control, 1), done: make(chan struct{})}
 	m := &Machine{
 		jail: j, hostname: hostname, ca: r.CA, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign,
 		chain: &store.Snapshot{Manifest: store.Manifest{Shape: r.Shape, Agent: r.Agent}},
 	}
+	m.chain.Shape.Platform = store.HostPlatform
 	a := &Adopted{Machine: m}
 	if err := j.rejoin(r); err != nil {
 		return nil, errors.Join(err, j.cleanup.Run())
@@ -125,7 +137,7 @@ func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err
 			_ = m.Close() // the first failure is the one to report
 		}
 	}()
-	reply, err := m.call(&control.Message{Op: control.OpDescribe}, m.snapshotTimeout())
+	reply, err := m.callWithAlarm(&control.Message{Op: control.OpDescribe, Files: control.Files{}}, m.snapshotTimeout())
 	if err != nil {
 		return nil, err
 	}

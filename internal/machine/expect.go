@@ -6,16 +6,15 @@ import (
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/internal/control"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
 // guess is the template that a spare will probably be given. A template holds
 // nothing of any user's, so a wrong guess costs only the time to map another.
 type guess struct {
-	layer    *store.File
-	cpus     int
-	memory   int64
-	prefault []byte
-	limits   cgroups.Limits
+	layer   *store.File
+	machine control.Machine
+	limits  cgroups.Limits
 }
 
 func (g *guess) fits(o *Options) bool {
@@ -41,7 +40,11 @@ func (h *Host) Expect(o *Options) {
 	h.expected.mu.Lock()
 	defer h.expected.mu.Unlock()
 	h.expected.guess.release()
-	h.expected.guess = &guess{o.From.Memory[0].Retain(), o.From.Shape.CPUs, o.From.Shape.Memory, o.Prefault, h.groupLimits(&o.From.Shape, Limits{}, 0, 0)}
+	shape := &o.From.Shape
+	h.expected.guess = &guess{
+		layer: o.From.Memory[0].Retain(), limits: h.groupLimits(shape, Limits{}, 0, 0),
+		machine: control.Machine{CPUs: shape.CPUs, Model: vmm.Model(shape.CPUModel), Memory: shape.Memory, Prefault: o.Prefault},
+	}
 }
 
 // prepare returns once a spare's VMM is waiting, with the expected machine made.
@@ -50,9 +53,9 @@ func (h *Host) prepare(j *jail) error {
 	h.expected.mu.Lock()
 	if g := h.expected.guess; g != nil && (j.prepared == nil || j.prepared.layer != g.layer) {
 		j.prepared.release()
-		j.prepared = &guess{g.layer.Retain(), g.cpus, g.memory, g.prefault, g.limits}
+		j.prepared = &guess{g.layer.Retain(), g.machine, g.limits}
 		request.Op, request.Files = control.OpPrepare, control.Files{control.MemoryLayers: {g.layer.FD()}}
-		request.Machine.CPUs, request.Machine.Memory, request.Machine.Prefault = g.cpus, g.memory, g.prefault
+		request.Machine = &j.prepared.machine
 	}
 	h.expected.mu.Unlock()
 	if j.prepared != nil {

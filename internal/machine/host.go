@@ -6,13 +6,16 @@
 package machine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -36,15 +39,18 @@ type Config struct {
 	Durable bool
 	// Timeout bounds each wait for a VMM or an agent.
 	Timeout time.Duration
+	// NoCoreScheduling lets VMMs share a core, even where the host could prevent it.
+	NoCoreScheduling bool
+	// Logger defaults to slog.Default.
+	Logger *slog.Logger
 }
 
 // Host starts machines. It is safe for concurrent use.
 type Host struct {
 	Config
-	// CPU says what kind of CPU a guest gets here.
-	CPU string
 
 	kvm      *os.File
+	cpus     map[vmm.Model]func() (vmm.CPU, error)
 	serial   atomic.Uint64
 	spares   *Spares[*jail]
 	leaked   atomic.Bool
@@ -53,13 +59,14 @@ type Host struct {
 
 // NewHost opens KVM. It starts no spare until a machine has been started.
 func NewHost(c Config) (_ *Host, err error) {
-	h := &Host{Config: c}
+	h := &Host{Config: c, cpus: map[vmm.Model]func() (vmm.CPU, error){}}
+	h.Logger = cmp.Or(c.Logger, slog.Default())
 	if h.kvm, err = os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil {
 		return nil, err
 	}
 	system, err := kvm.NewSystem(h.kvm)
 	if err == nil {
-		h.CPU, err = vmm.CPUFeatures(system)
+		err = vmm.CheckKVM(system)
 	}
 	if err == nil && c.Cgroups != nil {
 		err = c.Store.Note(filepath.Dir(c.Cgroups.Path("any")))
@@ -67,8 +74,16 @@ func NewHost(c Config) (_ *Host, err error) {
 	if err != nil {
 		return nil, errors.Join(err, h.kvm.Close())
 	}
-	h.spares = NewSpares(c.Spares, h.newSpare)
+	for _, model := range vmm.Models() {
+		h.cpus[model] = sync.OnceValues(func() (vmm.CPU, error) { return vmm.OfferedCPU(system, model) })
+	}
+	h.spares = NewSpares(c.Spares, h.newSpare, h.Logger.With("kind", "jail"))
 	return h, nil
+}
+
+// CPU says what a guest of a shape that has been checked gets here.
+func (h *Host) CPU(shape *store.Shape) (vmm.CPU, error) {
+	return h.cpus[cmp.Or(vmm.Model(shape.CPUModel), vmm.ModelHost)]()
 }
 
 // FillSpares returns once every spare jail is ready, and prepared as Expect says.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -46,6 +47,8 @@ type jail struct {
 	cleanup  undo.Stack
 	prepared *guess // what a spare has mapped, if anything
 
+	// version is the protocol that the VMM speaks, and each reply must state.
+	version   int
 	calmed    sync.Once
 	calling   sync.Mutex
 	lastWords *control.Message // under calling
@@ -90,15 +93,21 @@ func (h *Host) takeJail(limits cgroups.Limits) (*jail, error) {
 }
 
 func (h *Host) newJail(limits cgroups.Limits) (_ *jail, err error) {
-	j := &jail{host: h, limits: limits, done: make(chan struct{})}
+	j := &jail{host: h, version: control.Version, limits: limits, done: make(chan struct{})}
 	defer j.cleanup.OnError(&err)
 	id, err := jailer.AcquireID(h.IDs)
 	if err != nil {
 		return nil, err
 	}
 	j.cleanup.Close(id)
-	config := jailer.Config{Program: h.VMM, UID: id.Value(), GID: id.Value(), Outlive: h.Durable,
-		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256}}
+	config := jailer.Config{
+		Program: h.VMM, UID: id.Value(), GID: id.Value(), Outlive: h.Durable,
+		Env:    []string{"GOMAXPROCS=" + strconv.Itoa(control.Procs(1))},
+		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256},
+	}
+	if config.OwnCores, err = h.wantsOwnCores(); err != nil {
+		return nil, err
+	}
 	if h.Cgroups != nil {
 		if j.group, err = h.Cgroups.Create(h.groupName(), limits); err != nil {
 			return nil, err
@@ -129,6 +138,18 @@ func (h *Host) newJail(limits cgroups.Limits) (_ *jail, err error) {
 	j.process = started
 	go j.watch()
 	return j, nil
+}
+
+// wantsOwnCores asks afresh for each jail, since SMT can be turned on at any time.
+func (h *Host) wantsOwnCores() (bool, error) {
+	if h.NoCoreScheduling {
+		return false, nil
+	}
+	err := jailer.CheckCoreScheduling()
+	if err != nil && !errors.Is(err, jailer.ErrNoSMT) && !errors.Is(err, jailer.ErrNoCoreScheduling) {
+		return false, fmt.Errorf("ask whether this host has core scheduling: %w", err)
+	}
+	return err == nil, nil
 }
 
 // socketPair makes a stream whose first end has deadlines.
@@ -181,6 +202,10 @@ func (j *jail) call(request *control.Message, timeout time.Duration) (*control.M
 		case <-time.After(timeout):
 			j.kill(fmt.Errorf("the VMM was killed: %w", err))
 		}
+	case reply.Version != j.version:
+		reply.Files.Close()
+		j.kill(fmt.Errorf("the VMM speaks control protocol %d, not %d; install %s from the same release as this program",
+			reply.Version, j.version, j.host.VMM))
 	case reply.Error != nil:
 		reply.Files.Close()
 		return nil, reply.Error

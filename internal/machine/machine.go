@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/control"
 	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
 // KernelArguments follow those that describe the machine.
@@ -78,6 +79,9 @@ type Machine struct {
 // Start boots or restores a machine, and returns once its agent takes requests.
 func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	shape := &o.From.Shape
+	if theirs := shape.Platform.Named(); theirs != store.HostPlatform {
+		return nil, fmt.Errorf("%w: the guest is for %s, and this host is %s", vmm.ErrCPU, theirs.Describe(), store.HostPlatform.Describe())
+	}
 	m := &Machine{hostname: o.Hostname, ca: o.CA, bounds: o.Limits, paused: o.Paused}
 	m.foreign = [2]string{o.From.AgentDisk.Foreign, o.From.RootDisk.Foreign}
 	var largest int64
@@ -91,6 +95,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	h.Expect(o)
 	m.chain = o.From.Clone()
 	m.chain.Manifest = store.Manifest{Shape: *shape, Agent: o.From.Agent}
+	m.chain.Shape.Platform = store.HostPlatform
 	m.chain.State, m.chain.Network = nil, nil
 	stop := context.AfterFunc(ctx, func() { m.kill(context.Cause(ctx)) })
 	defer func() {
@@ -112,7 +117,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 		return m, m.boot(ctx, o)
 	}
 	m.frozen = true
-	_, err = m.call(m.loadRequest(o), h.Timeout)
+	_, err = m.callWithAlarm(m.loadRequest(o), h.Timeout)
 	if phase.End(ctx, "load"); err != nil || o.Paused {
 		return m, err
 	}
@@ -123,7 +128,7 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 	shape, from := &m.chain.Shape, m.chain
 	r := &control.Message{Op: control.OpLoad, Blob: o.From.State, Paused: o.Paused}
 	r.Machine = &control.Machine{
-		CPUs: shape.CPUs, Memory: shape.Memory, Disk: shape.Disk, MAC: o.MAC, Prefault: o.Prefault,
+		CPUs: shape.CPUs, Model: vmm.Model(shape.CPUModel), Memory: shape.Memory, Disk: shape.Disk, MAC: o.MAC, Prefault: o.Prefault,
 		Disks:     []control.Disk{{Size: from.AgentDisk.Size &^ 511}, {Size: from.RootDisk.Size &^ 511}},
 		DiskBytes: o.Limits.DiskBytes, DiskOps: o.Limits.DiskOps,
 		NetworkBytes: o.Limits.NetworkBytes, NetworkPackets: o.Limits.NetworkPackets,
@@ -171,7 +176,7 @@ func (m *Machine) boot(ctx context.Context, o *Options) error {
 	request := m.loadRequest(o)
 	request.Machine.Arguments = KernelArguments
 	request.Files[control.Kernel], request.Files[control.Stream] = []int{o.Kernel.FD()}, []int{theirs}
-	_, err = m.call(request, m.host.Timeout)
+	_, err = m.callWithAlarm(request, m.host.Timeout)
 	if _ = unix.Close(theirs); err != nil {
 		return err
 	}
@@ -197,8 +202,8 @@ func (m *Machine) boot(ctx context.Context, o *Options) error {
 		return nil
 	}
 	if m.Err() == nil {
-		if console, failure := m.call(&control.Message{Op: control.OpConsole}, m.host.Timeout); failure == nil {
-			err = withLog(err, "the guest's console", console.Blob)
+		if console, failure := m.Console(); failure == nil {
+			err = withLog(err, "the guest's console", console)
 		}
 	}
 	return fmt.Errorf("the guest did not boot: %w", err)

@@ -3,6 +3,7 @@ package machine
 import (
 	"errors"
 	"io"
+	"log/slog"
 	"sync"
 	"time"
 )
@@ -15,6 +16,7 @@ const refillDelay = 50 * time.Millisecond
 type Spares[T io.Closer] struct {
 	want    int
 	make    func() (T, error)
+	log     *slog.Logger
 	filling sync.Mutex
 
 	mu     sync.Mutex
@@ -24,8 +26,8 @@ type Spares[T io.Closer] struct {
 }
 
 // NewSpares keeps up to want, from the first Take on.
-func NewSpares[T io.Closer](want int, make func() (T, error)) *Spares[T] {
-	return &Spares[T]{want: want, make: make}
+func NewSpares[T io.Closer](want int, make func() (T, error), log *slog.Logger) *Spares[T] {
+	return &Spares[T]{want: want, make: make, log: log}
 }
 
 // Take returns a spare, if one is ready.
@@ -33,14 +35,19 @@ func (s *Spares[T]) Take() (spare T, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.want > 0 && s.timer == nil && !s.closed {
-		// Whoever finds no spare makes their own, and meets the same error.
-		s.timer = time.AfterFunc(refillDelay, func() { _ = s.Fill() })
+		s.timer = time.AfterFunc(refillDelay, s.refill)
 	}
 	if len(s.ready) == 0 {
 		return spare, false
 	}
 	spare, s.ready = s.ready[0], s.ready[1:]
 	return spare, true
+}
+
+func (s *Spares[T]) refill() {
+	if err := s.Fill(); err != nil {
+		s.log.Warn("could not make a spare, so creates will be slower", "error", err)
+	}
 }
 
 // Fill makes spares until there are enough.

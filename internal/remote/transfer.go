@@ -115,7 +115,7 @@ func (s *Shelf) upload(ctx context.Context, id string, p store.Part) (string, er
 		return "", err
 	}
 	defer packed.Close()
-	encoder, err := zstd.NewWriter(packed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(window))
+	encoder, err := zstd.NewWriter(packed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(window), zstd.WithEncoderConcurrency(2))
 	if err != nil {
 		return "", err
 	}

@@ -48,11 +48,14 @@ type Member struct {
 
 // Shape is what a guest knows of its machine, and so cannot change.
 type Shape struct {
-	CPUs    int     `json:"cpus"`
-	Memory  int64   `json:"memory"`
-	Disk    int64   `json:"disk"`
-	Network bool    `json:"network,omitempty"`
-	Volumes []Mount `json:"volumes,omitempty"`
+	Platform
+	CPUs int `json:"cpus"`
+	// CPUModel is empty for the host's.
+	CPUModel string  `json:"cpu_model,omitempty"`
+	Memory   int64   `json:"memory"`
+	Disk     int64   `json:"disk"`
+	Network  bool    `json:"network,omitempty"`
+	Volumes  []Mount `json:"volumes,omitempty"`
 }
 
 // Mount is a volume as a guest has it.

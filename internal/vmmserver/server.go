@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"runtime"
 	"runtime/debug"
 	"sync/atomic"
 
@@ -22,17 +21,16 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
-// spareThreads is for the two device loops, the control socket and the runtime.
-const spareThreads = 4
-
 type server struct {
-	kvm  *os.File
-	conn atomic.Pointer[control.Conn]
-	door int // -1 until detached
+	kvm   *os.File
+	conn  atomic.Pointer[control.Conn]
+	door  int // -1 until detached
+	alarm atomic.Pointer[os.File]
 
 	loaded  bool
 	machine *vmm.Machine
 	config  control.Machine
+	names   []string // of the devices
 	vsock   *vsock.Device
 	disk    *layer.Disk
 	paused  bool
@@ -51,9 +49,6 @@ func Run() error {
 	if err := jailer.Enter(vmmfilter.Rules()); err != nil {
 		return err
 	}
-	// A thread that blocks in the kernel keeps its processor for a while. With too
-	// few, a device would wait for a vCPU's.
-	runtime.GOMAXPROCS(1 + spareThreads)
 	debug.SetGCPercent(50) // the heap is collected at 2 MiB, which a start stays under
 
 	s := &server{kvm: os.NewFile(control.KVMFD, "/dev/kvm"), door: -1}
@@ -92,6 +87,7 @@ func (s *server) serve(conn *control.Conn) {
 }
 
 func (s *server) handle(r, reply *control.Message) (err error) {
+	s.takeAlarm(r.Files)
 	switch {
 	case r.Op == control.OpPing:
 		return nil
@@ -133,6 +129,8 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		s.setPaused(was || r.Paused && err == nil)
 	case control.OpConsole:
 		reply.Blob = s.machine.Console()
+	case control.OpDevices:
+		reply.Devices = s.describeDevices()
 	case control.OpDetach:
 		if s.door >= 0 {
 			_ = unix.Close(s.door)

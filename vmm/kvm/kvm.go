@@ -24,7 +24,9 @@ const (
 	CapIOEventFD        Cap = 36
 	CapTSCDeadlineTimer Cap = 72
 	CapImmediateExit    Cap = 136
+	CapPMUEventFilter   Cap = 173
 	capXSAVE2           Cap = 208
+	CapPreFaultMemory   Cap = 236
 )
 
 // System is an open /dev/kvm.

@@ -11,16 +11,6 @@ func (s *System) SupportedCPUID() ([]CPUIDEntry, error) {
 	return slices.Clone(t.entries[:t.count]), nil
 }
 
-// MSRIndexList returns the MSRs that KVM wants saved and restored.
-func (s *System) MSRIndexList() ([]uint32, error) {
-	list := &msrList{}
-	list.count = uint32(len(list.indices))
-	if err := ioctlOn(s.fd(), reqGetMSRIndexList, list); err != nil {
-		return nil, err
-	}
-	return list.indices[:list.count], nil
-}
-
 // SetTSSAddr gives Intel hosts the three pages they need to run real mode.
 func (v *VM) SetTSSAddr(addr uint32) error {
 	_, err := ioctl(v.fd, reqSetTSSAddr, uintptr(addr))

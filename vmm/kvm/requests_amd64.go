@@ -5,7 +5,6 @@ var (
 	reqRun                 = request{"KVM_RUN", 0xae80}
 	reqGetAPIVersion       = request{"KVM_GET_API_VERSION", 0xae00}
 	reqCreateVM            = request{"KVM_CREATE_VM", 0xae01}
-	reqGetMSRIndexList     = request{"KVM_GET_MSR_INDEX_LIST", 0xc004ae02}
 	reqCheckExtension      = request{"KVM_CHECK_EXTENSION", 0xae03}
 	reqGetVCPUMmapSize     = request{"KVM_GET_VCPU_MMAP_SIZE", 0xae04}
 	reqGetSupportedCPUID   = request{"KVM_GET_SUPPORTED_CPUID", 0xc008ae05}
@@ -50,7 +49,7 @@ var (
 // for a seccomp filter to allow.
 func Requests() []uintptr {
 	all := []request{
-		reqRun, reqGetAPIVersion, reqCreateVM, reqGetMSRIndexList, reqCheckExtension,
+		reqRun, reqGetAPIVersion, reqCreateVM, reqCheckExtension,
 		reqGetVCPUMmapSize, reqGetSupportedCPUID, reqCreateVCPU, reqSetUserMemoryRegion, reqSetTSSAddr,
 		reqCreateIRQChip, reqGetIRQChip, reqSetIRQChip, reqIRQFD, reqIOEventFD,
 		reqSetClock, reqGetClock, reqGetRegs, reqSetRegs, reqGetSregs,

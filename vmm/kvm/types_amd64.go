@@ -87,11 +87,6 @@ type msrTable struct {
 	entries [MaxMSRs]MSR
 }
 
-type msrList struct {
-	count   uint32
-	indices [1024]uint32
-}
-
 // pmuEventFilter is struct kvm_pmu_event_filter. All zeros allows no event.
 type pmuEventFilter [32]byte
 
