@@ -1,10 +1,12 @@
 # make run [CMD='...']   set up, build, and run a shell command in a sandbox
-# make test              set up, build, and run every test
+# make test              set up, build, and run the tests
+# make test-full         those, and the slow ones on every kind of emulated host
 # make build             the relocatable tree in out/
 #                        KERNEL=FILE takes a ready vmlinux, KERNEL_SOURCE=FILE a source tarball
 # make binaries          the same, less the kernel and the default root
 # make unit-test         the tests that need no root or KVM, with -race
-# make host-test         those that do; PKG=./dir and RUN=regexp narrow them
+# make host-test         those that do; PKG=./dir and RUN=regexp narrow them,
+#                        and EMULATE='--cpu intel' chooses their host
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
@@ -13,12 +15,12 @@
 
 # These reach the scripts through the environment and unexpanded, so that neither
 # make nor a shell reads anything into them.
-text := CMD KERNEL KERNEL_SOURCE PKG RUN FUZZTIME JOBS MAINTAINER
+text := CMD KERNEL KERNEL_SOURCE PKG RUN EMULATE FUZZTIME JOBS MAINTAINER
 $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=
 
-.PHONY: build binaries kernel userland fixtures run test unit-test emulate-test host-test \
+.PHONY: build binaries kernel userland fixtures run test test-full unit-test emulate-test host-test \
 	soak fuzz bench dist lint clean run-tools test-tools
 .NOTPARALLEL:
 
@@ -45,7 +47,10 @@ run: run-tools build
 	@scripts/run.sh
 
 test: test-tools build fixtures
-	@scripts/test.sh unit emulate host
+	@scripts/test.sh unit emulate host lives
+
+test-full: test-tools build fixtures
+	@scripts/test.sh unit emulate host hosts
 
 emulate-test: build
 

@@ -9,13 +9,6 @@ packages=(python3 python3-pip git gcc libc6-dev make curl ca-certificates nodejs
 	runc util-linux procps iproute2 libcap2-bin busybox-static)
 fixtures=$out/fixtures
 
-# Prints nothing on Ubuntu, which leaves the choice to debootstrap.
-configured_mirror() {
-	# shellcheck disable=SC2016 # apt expands it
-	apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' |
-		awk '/^https?:/ && !found++'
-}
-
 # Runs as root, in a mount namespace of its own.
 build() {
 	local mirror=$1 stage=$fixtures/stage

@@ -4,6 +4,7 @@
 #   PKG=./dir   only these packages      HOSTS=N   how many emulated hosts at once
 #   RUN=regexp  only these tests         V=1       show passing tests' output too
 #   MEMORY=4G   each emulated host's memory, for ./tests
+#   EMULATE='--cpu intel'   flags for bulkhead-emulate, which then runs every test
 #
 # ./tests and ./vmm use this machine's KVM if it is usable. The rest make
 # namespaces and firewall rules, so they always go to an emulated host.
@@ -20,6 +21,10 @@ fi
 [[ $hosts =~ ^[1-9][0-9]?$ ]] || die "HOSTS must be a number from 1 to 99"
 limit=20m
 if [ -n "${BULKHEAD_SOAK:-}" ]; then limit=6h; fi
+read -ra hardware <<<"${EMULATE:-}"
+# Bochs has a clock of its own, far slower than ours, and no fault that excuses a second try.
+intel=false silence=180 tries=4
+if [[ " ${hardware[*]} " =~ \ --cpu[\ =] && ! " ${hardware[*]} " =~ \ --cpu[\ =]amd ]]; then intel=true silence=1800 tries=1; fi
 module=$(go list -m)
 
 run=$(mktemp -d "$work/host-test.XXXXXX")
@@ -48,7 +53,7 @@ found=$(tagged_packages host "${patterns[@]}")
 mapfile -t packages < <(grep -vx ./tests <<<"$found" || true; grep -x ./tests <<<"$found")
 
 kvm=emulated
-if grep -qxE './(tests|vmm)' <<<"$found"; then
+if [ ${#hardware[@]} = 0 ] && grep -qxE './(tests|vmm)' <<<"$found"; then
 	if kvm_is_usable; then
 		kvm=real
 	else
@@ -91,25 +96,27 @@ for package in "${packages[@]}"; do
 done
 [ $jobs -gt 0 ] || [ $status != 0 ] || die "no host test matches RUN=${RUN:-}"
 
+if ! $intel; then hardware+=(--memory "$memory"); fi
 unset TMPDIR BULKHEAD_STATE
 worker=(env "PATH=$out/bin:$PATH" "BULKHEAD_ASSETS=$assets" "BULKHEAD_FIXTURES=$out/fixtures"
-	"BULKHEAD_SOAK=${BULKHEAD_SOAK:-}" "$PWD/scripts/host-test-worker.sh" "$limit")
+	"BULKHEAD_SOAK=${BULKHEAD_SOAK:-}" "BULKHEAD_FULL=${BULKHEAD_FULL:-}" "BULKHEAD_TEST_HOST=${EMULATE:-}"
+	"$PWD/scripts/host-test-worker.sh" "$limit")
 
 # keep_host NAME runs a worker on an emulated host. If QEMU's nested
 # virtualisation stops a host dead, and only then, its job is tried once more.
 keep_host() {
 	local beat=$run/emulated/$1.beat pid job
 	trap 'kill -9 $pid; exit 1' TERM
-	for _ in 1 2 3 4; do
+	for _ in $(seq $tries); do
 		touch "$beat"
-		"$out/bin/bulkhead-emulate" --memory $memory --share "$run/emulated" -- "${worker[@]}" "$run/emulated" "$1" </dev/null &
+		"$out/bin/bulkhead-emulate" "${hardware[@]}" --share "$run/emulated" -- "${worker[@]}" "$run/emulated" "$1" </dev/null &
 		pid=$!
 		while kill -0 $pid 2>/dev/null; do
 			sleep 1
-			if [ $(($(date +%s) - $(stat -c %Y "$beat"))) -gt 180 ]; then kill -9 $pid 2>/dev/null || true; fi
+			if [ $(($(date +%s) - $(stat -c %Y "$beat"))) -gt $silence ]; then kill -9 $pid 2>/dev/null || true; fi
 		done
 		if wait $pid; then return; fi
-		say "The emulated host $1 has died or stopped its clock; starting another"
+		say "The emulated host $1 has died or stopped its clock"
 		for job in "$run"/emulated/*/; do
 			if [ "$(readlink "$job/claim")" = "$1" ] && [ ! -e "$job/result" ] && mkdir "$job/retried" 2>/dev/null; then
 				say "It was running $(tail -n 1 "$job/spec")"

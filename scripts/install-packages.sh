@@ -14,7 +14,8 @@ if [ -z "${KERNEL:-}" ]; then
 	wanted+=(gcc libc6-dev binutils flex bison bc perl libelf-dev bzip2)
 fi
 if [ "$1" = test ]; then
-	wanted+=(gcc libc6-dev debootstrap debian-archive-keyring erofs-utils umoci skopeo systemd squashfs-tools python3-pip)
+	wanted+=(gcc libc6-dev debootstrap debian-archive-keyring erofs-utils umoci skopeo systemd squashfs-tools python3-pip
+		bochs bochs-term bochsbios vgabios)
 fi
 
 missing=()

@@ -80,3 +80,10 @@ tagged_packages() {
 		echo ".${dir#"$PWD"}"
 	done
 }
+
+# configured_mirror prints apt's Debian mirror. On Ubuntu there is none.
+configured_mirror() {
+	# shellcheck disable=SC2016 # apt expands it
+	apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' |
+		awk '/^https?:/ && !found++'
+}

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs the named kinds of test (unit, emulate, host), all of them even if one fails.
+# Runs the named kinds of test (unit, emulate, host, lives, hosts), all of them even if one fails.
 . "$(dirname "$0")/lib.sh"
 
 status=0
@@ -15,6 +15,7 @@ for kind; do
 		go test -p ${#packages[@]} -count=1 -timeout 30m -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
 		;;
 	host) scripts/host-test.sh || status=1 ;;
+	lives | hosts) scripts/hosts.sh "$kind" || status=1 ;;
 	*) die "no tests of the kind \"$kind\"" ;;
 	esac
 done
