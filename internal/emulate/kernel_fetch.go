@@ -29,7 +29,7 @@ var metapackages = []string{
 
 var (
 	imageDependency = regexp.MustCompile(`(?m)^ *Depends: (linux-image-\d\S+)$`)
-	partDependency  = regexp.MustCompile(`(?m)^ *Depends: (linux-(?:modules|binary)-\d\S+)$`)
+	partDependency  = regexp.MustCompile(`(?m)^ *Depends: (linux-(?:modules|binary|base)-\d\S+)$`)
 )
 
 // choosePackages names the packages that make up one kernel. depends gives what
