@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/internal/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
@@ -40,11 +41,12 @@ type liveRecord struct {
 }
 
 type keptSecret struct {
-	Name    string    `json:"name"`
-	Value   []byte    `json:"value"`
-	Hosts   []string  `json:"hosts"`
-	Headers []string  `json:"headers,omitempty"`
-	Expires time.Time `json:"expires,omitzero"`
+	Name       string    `json:"name"`
+	Value      []byte    `json:"value"`
+	Hosts      []string  `json:"hosts"`
+	Headers    []string  `json:"headers,omitempty"`
+	Expires    time.Time `json:"expires,omitzero"`
+	Unscrubbed bool      `json:"unscrubbed,omitempty"`
 }
 
 // persist records a sandbox as it is about to be, if its engine is durable.
@@ -56,7 +58,7 @@ func (s *Sandbox) persist(saved settings, policy *compiledPolicy, r *run, paused
 	record := liveRecord{Settings: saved, Shape: s.shape}
 	if policy != nil {
 		for _, secret := range policy.secrets {
-			record.Secrets = append(record.Secrets, keptSecret{secret.Name, []byte(secret.Value), secret.Hosts, secret.Headers, secret.Expires})
+			record.Secrets = append(record.Secrets, keptSecret{secret.Name, []byte(secret.Value), secret.Hosts, secret.Headers, secret.Expires, secret.Unscrubbed})
 		}
 	}
 	if r != nil {
@@ -227,7 +229,11 @@ func (e *Engine) adopt(id string, record *liveRecord, stored bool) bool {
 	if record.Settings.Policy != nil {
 		p := e.newSandbox(id, store.Shape{}, record.Settings).Policy()
 		for _, k := range record.Secrets {
-			p.Secrets = append(p.Secrets, Secret{Name: k.Name, Value: string(k.Value), Hosts: k.Hosts, Headers: k.Headers, Expires: k.Expires})
+			p.Secrets = append(p.Secrets, Secret{
+				Name: k.Name, Value: string(k.Value), Hosts: k.Hosts, Headers: k.Headers, Expires: k.Expires,
+				// The first release recorded values that are too short to scrub.
+				Unscrubbed: k.Unscrubbed || len(k.Value) < gateway.MinScrubBytes,
+			})
 		}
 		policy, err = compilePolicy(p)
 	}

@@ -61,15 +61,19 @@ func (r Rule) String() string { return r.internal().String() }
 type Secret struct {
 	// Name is the environment variable that holds the placeholder.
 	Name string `json:"name"`
-	// Value is up to 16 KiB. It is left out when a Secret is printed or marshalled.
+	// Value is from 8 bytes to 16 KiB. It is left out when a Secret is printed or marshalled.
 	Value string `json:"-"`
 	// Hosts says where the value may go, as [ParseAllow] takes rules for names, with
 	// any ports, methods and paths. The policy must allow those hosts too.
 	Hosts []string `json:"hosts"`
-	// Headers narrows which request headers may carry it. The default is any.
+	// Headers says which request headers may carry it, and "*" means any. The default is
+	// those that are known to carry credentials, such as Authorization and X-Api-Key.
 	Headers []string `json:"headers,omitempty"`
 	// Expires is when requests stop getting it. The default is never.
 	Expires time.Time `json:"expires,omitzero"`
+	// Unscrubbed leaves its hosts' responses unsearched for it, so a server that repeats
+	// it gives it to the guest. That allows a value of under 8 bytes, ranges and any compression.
+	Unscrubbed bool `json:"unscrubbed,omitempty"`
 }
 
 // Placeholder returns what the guest holds. It depends on Name alone.

@@ -64,11 +64,12 @@ type Policy struct {
 
 // Secret is a value that is added to a sandbox's requests, and that the guest never has.
 type Secret struct {
-	Name    string    `json:"name"`
-	Value   string    `json:"value"`
-	Hosts   []string  `json:"hosts"`
-	Headers []string  `json:"headers,omitempty"`
-	Expires time.Time `json:"expires,omitzero"`
+	Name       string    `json:"name"`
+	Value      string    `json:"value"`
+	Hosts      []string  `json:"hosts"`
+	Headers    []string  `json:"headers,omitempty"`
+	Expires    time.Time `json:"expires,omitzero"`
+	Unscrubbed bool      `json:"unscrubbed,omitempty"`
 }
 
 // String returns the name alone.

@@ -14,7 +14,7 @@ import (
 // maxSecretFileBytes is past the engine's limit, which gives the better error.
 const maxSecretFileBytes = 64 << 10
 
-// parseSecrets reads --secret 'NAME@RULE [header=H]... [expires=DURATION]' and
+// parseSecrets reads --secret 'NAME@RULE [header=H]... [expires=DURATION] [unscrubbed]' and
 // --secret-file NAME:FILE. No error quotes a flag whole, since someone may have
 // put a value in it.
 func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err error) {
@@ -30,8 +30,8 @@ func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err erro
 		switch i := find(s.Name); {
 		case i < 0:
 			secrets = append(secrets, s)
-		case !slices.Equal(s.Headers, secrets[i].Headers) || !s.Expires.Equal(secrets[i].Expires):
-			return nil, fmt.Errorf("--secret: give %s the same header= and expires= for each of its hosts", s.Name)
+		case !slices.Equal(s.Headers, secrets[i].Headers) || !s.Expires.Equal(secrets[i].Expires) || s.Unscrubbed != secrets[i].Unscrubbed:
+			return nil, fmt.Errorf("--secret: give %s the same header=, expires= and unscrubbed for each of its hosts", s.Name)
 		default:
 			secrets[i].Hosts = append(secrets[i].Hosts, s.Hosts...)
 		}
@@ -75,6 +75,10 @@ func parseBinding(text string, now time.Time) (s bulkhead.Secret, err error) {
 		switch key, value, _ := strings.Cut(word, "="); strings.ToLower(key) {
 		case "header", "headers":
 			s.Headers = append(s.Headers, strings.Split(value, ",")...)
+		case "unscrubbed":
+			if s.Unscrubbed = true; value != "" {
+				return s, errors.New("unscrubbed takes no value")
+			}
 		case "expires":
 			life, err := time.ParseDuration(value)
 			if err != nil || life <= 0 || !s.Expires.IsZero() {

@@ -19,10 +19,11 @@ import (
 // An exchange is an allowed request and its response.
 type exchange struct {
 	*session
-	event   Event
-	header  http.Header // with the secrets in it
-	swap    swap
-	limited bool // a rule or a secret may depend on the path
+	event    Event
+	header   http.Header // with the secrets in it
+	swap     swap
+	scrubber *scrubber // nil if there is nothing to scrub
+	limited  bool      // a rule or a secret may depend on the path
 }
 
 func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
@@ -38,6 +39,7 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 	w.Header()["Content-Type"] = nil // or net/http guesses one
 
 	x.sanitise(x.header)
+	x.scrubber.request(x.header)
 	in := r.WithContext(r.Context())
 	in.Header, in.Body, in.Trailer = x.header, body, nil
 	proxy := httputil.ReverseProxy{
@@ -56,17 +58,16 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 		},
 		ModifyResponse: func(response *http.Response) error {
 			response.Header.Del("Alt-Svc") // It offers HTTP/3, which is not carried.
-			x.swap.scrub(response.Header)
 			closeIfEarly(response.Header)
-			return nil
+			return x.scrubber.response(response, func(err error) { x.network.audit.record(x.event.failed(err.Error())) })
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			closeIfEarly(w.Header())
 			x.fail(w, r, err)
 		},
 	}
-	proxy.ServeHTTP(responseWriter{w, x.swap}, in)
-	x.swap.scrub(w.Header()) // the trailers
+	proxy.ServeHTTP(responseWriter{w, x.scrubber}, in)
+	x.scrubber.header(w.Header()) // the trailers
 }
 
 // sanitise removes what could take a request somewhere that was not checked.
@@ -108,6 +109,8 @@ func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 	e := x.event.failed("the server sent no valid response")
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		e.Reason = "the server's certificate is not trusted: " + untrusted.Err.Error()
+	} else if refused, ok := errors.AsType[unscrubbable](err); ok {
+		e.Reason = refused.Error()
 	}
 	if r.Context().Err() == nil {
 		x.network.audit.record(e)
@@ -177,14 +180,14 @@ func (b *watchedBody) Read(p []byte) (int, error) {
 
 type responseWriter struct {
 	http.ResponseWriter
-	swap swap
+	scrubber *scrubber
 }
 
 func (w responseWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w responseWriter) WriteHeader(status int) {
 	if status < http.StatusOK {
-		w.swap.scrub(w.Header()) // ModifyResponse does not see these.
+		w.scrubber.header(w.Header()) // ModifyResponse does not see these.
 	}
 	w.ResponseWriter.WriteHeader(status)
 }

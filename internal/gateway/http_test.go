@@ -179,11 +179,11 @@ func stream(t *testing.T, c *http.Client, url string, headers ...string) (*io.Pi
 	for i := 0; i < len(headers); i += 2 {
 		r.Header.Set(headers[i], headers[i+1])
 	}
-	go func() { _, _ = io.WriteString(send, "first") }()
+	go func() { _, _ = io.WriteString(send, "first\n") }()
 	response, err := c.Do(r)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = send.Close(); _ = response.Body.Close() })
-	expect(t, response.Body, "first")
+	expect(t, response.Body, "first\n")
 	return send, response
 }
 

@@ -95,7 +95,9 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// again, so an update in between cannot let a withdrawn one out.
 	asked := request{s.name, s.addr.Port(), s.secure, append([]string{e.Method}, overrides(r.Header)...), e.Path}
 	x := &exchange{session: s, event: e, header: r.Header.Clone()}
-	x.swap = n.currentRules().swapSecrets(x.header, asked)
+	rules := n.currentRules()
+	x.swap = rules.swapSecrets(x.header, asked)
+	x.scrubber = rules.scrubberFor(asked, x.swap.undo)
 	g := &grant{event: e, cut: s.cut, check: func(rules *Rules) policy.Decision {
 		d := asked.decide(rules.matcher)
 		if reason := x.swap.revoked(rules, asked); d.Allowed && reason != "" {

@@ -24,11 +24,18 @@ const (
 	maxSwaps       = 16 // placeholders replaced in one request
 )
 
-const (
-	placeholderPrefix = "bulkhead-secret-"
-	// A shorter value would be found in response headers by chance.
-	minScrubBytes = 8
-)
+const placeholderPrefix = "bulkhead-secret-"
+
+// credentialHeaders are where a secret may go by default. Servers repeat, store and log
+// other headers far more freely. The guest picks a header's name, so this is no pattern.
+var credentialHeaders = []string{
+	"Authorization", "Cookie", "Api-Key", "Apikey", "X-Api-Key", "X-Api-Token", "X-Access-Token", "X-Auth-Key", "X-Auth-Token",
+	"Dd-Api-Key", "Dd-Application-Key", "Job-Token", "Ocp-Apim-Subscription-Key", "Private-Token", "X-Consul-Token",
+	"X-Goog-Api-Key", "X-Jfrog-Art-Api", "X-Nuget-Apikey", "X-Subscription-Token", "X-Vault-Token", "Xi-Api-Key",
+}
+
+// anyHeader stands for every header, among [Secret.Headers].
+const anyHeader = "*"
 
 // ErrInvalidSecret is wrapped by every error about a secret.
 var ErrInvalidSecret = errors.New("invalid secret")
@@ -42,10 +49,12 @@ type Secret struct {
 	// Hosts says where the value may go, as allow rules for names, with their
 	// ports, methods and paths. The policy must allow those hosts too.
 	Hosts []string `json:"hosts"`
-	// Headers narrows which request headers may carry it; the default is any.
+	// Headers says which request headers may carry it; the default is credentialHeaders.
 	Headers []string `json:"headers,omitempty"`
 	// Expires is when requests stop getting it; the default is never.
 	Expires time.Time `json:"expires,omitzero"`
+	// Unscrubbed leaves responses unsearched for it.
+	Unscrubbed bool `json:"unscrubbed,omitempty"`
 }
 
 // Format prints the name alone, for every verb.
@@ -62,6 +71,7 @@ type secret struct {
 	name, placeholder, value string
 	hosts                    *policy.Matcher
 	headers                  []string
+	spellings                []string // none if it is unscrubbed
 	expires                  time.Time
 }
 
@@ -103,6 +113,10 @@ func (s Secret) compile() (_ *secret, err error) {
 		return nil, errors.New("its value holds a line break or a control character, which a header cannot")
 	case len(s.Hosts) == 0:
 		return nil, errors.New("it is bound to no host; name those that may get it")
+	case len(c.value) < MinScrubBytes && !s.Unscrubbed:
+		return nil, fmt.Errorf("its value is under %d bytes, too short to be found in responses; use a longer one, or mark it unscrubbed", MinScrubBytes)
+	case !s.Unscrubbed:
+		c.spellings = spellings(c.value)
 	}
 	var hosts policy.Policy
 	for _, text := range s.Hosts {
@@ -122,12 +136,15 @@ func (s Secret) compile() (_ *secret, err error) {
 		}
 		c.headers = append(c.headers, http.CanonicalHeaderKey(header))
 	}
+	if len(c.headers) == 0 {
+		c.headers = credentialHeaders
+	}
 	c.hosts, err = policy.Compile(hosts)
 	return c, err
 }
 
 func (s *secret) boundTo(r request, header string) bool {
-	return r.secure && (len(s.headers) == 0 || slices.Contains(s.headers, header)) && r.decide(s.hosts).Allowed
+	return r.secure && (slices.Contains(s.headers, anyHeader) || slices.Contains(s.headers, header)) && r.decide(s.hosts).Allowed
 }
 
 func (s *secret) expired() bool { return !s.expires.IsZero() && !time.Now().Before(s.expires) }
@@ -204,7 +221,7 @@ func (s *swap) choose(c *secret, header string, request request) string {
 		s.refusal = "the server would echo the secret " + c.name
 	default:
 		s.used = append(s.used, use{c, header})
-		if len(c.value) >= minScrubBytes {
+		if c.spellings != nil {
 			s.undo = append(s.undo, c.value, c.placeholder, url.QueryEscape(c.value), c.placeholder, url.PathEscape(c.value), c.placeholder)
 		}
 		return c.value
@@ -235,17 +252,4 @@ func (s swap) names() (used, withheld []string) {
 	}
 	slices.Sort(used)
 	return slices.Compact(used), slices.Compact(slices.Sorted(slices.Values(s.withheld)))
-}
-
-// scrub puts the placeholders back in response headers that echo what was sent.
-func (s swap) scrub(h http.Header) {
-	if len(s.undo) == 0 {
-		return
-	}
-	replacer := strings.NewReplacer(s.undo...)
-	for _, values := range h {
-		for i := range values {
-			values[i] = replacer.Replace(values[i])
-		}
-	}
 }

@@ -40,22 +40,22 @@ func TestASecretGoesOnlyInHeadersOverTLSToItsHosts(t *testing.T) {
 		c := b.client(version)
 		assert.Equal(t, []string{"TOKEN=" + placeholder}, b.currentRules().Env())
 
-		do(t, c, "GET", "https://api.example.com/"+placeholder+"?k="+placeholder, "Authorization", basic(placeholder), "X-Key", "a "+placeholder+" b")
+		do(t, c, "GET", "https://api.example.com/"+placeholder+"?k="+placeholder, "Authorization", basic(placeholder), "X-Api-Key", "a "+placeholder+" b")
 		r := <-requests
 		assert.Equal(t, basic(value), r.Header.Get("Authorization"))
-		assert.Equal(t, "a "+value+" b", r.Header.Get("X-Key"))
+		assert.Equal(t, "a "+value+" b", r.Header.Get("X-Api-Key"))
 		assert.Equal(t, "/"+placeholder+"?k="+placeholder, r.RequestURI)
 		assert.Equal(t, []string{"TOKEN"}, b.await(KindRequest, true).Secrets)
 
 		for _, elsewhere := range []string{"https://cdn.example.com/", "http://api.example.com/"} {
-			do(t, c, "GET", "https://api.example.com/?to="+elsewhere, "X-Key", placeholder)
-			assert.Equal(t, value, (<-requests).Header.Get("X-Key"))
-			assert.Equal(t, placeholder, (<-requests).Header.Get("X-Key"), elsewhere)
+			do(t, c, "GET", "https://api.example.com/?to="+elsewhere, "X-Api-Key", placeholder)
+			assert.Equal(t, value, (<-requests).Header.Get("X-Api-Key"))
+			assert.Equal(t, placeholder, (<-requests).Header.Get("X-Api-Key"), elsewhere)
 			b.await(KindRequest, true)
 			assert.Equal(t, []string{"TOKEN"}, b.await(KindRequest, true).Withheld)
 		}
-		assert.Equal(t, 403, do(t, c, "TRACE", "https://api.example.com/", "X-Key", placeholder).status)
-		assert.Equal(t, 403, do(t, c, "GET", "https://api.example.com/", "X-Key", strings.Repeat(placeholder, maxSwaps+1)).status)
+		assert.Equal(t, 403, do(t, c, "TRACE", "https://api.example.com/", "X-Api-Key", placeholder).status)
+		assert.Equal(t, 403, do(t, c, "GET", "https://api.example.com/", "X-Api-Key", strings.Repeat(placeholder, maxSwaps+1)).status)
 		assert.Empty(t, requests)
 	})
 }
@@ -63,22 +63,22 @@ func TestASecretGoesOnlyInHeadersOverTLSToItsHosts(t *testing.T) {
 func TestASecretCanBeNarrowedToRequestsAndHeaders(t *testing.T) {
 	w := newWorld(t)
 	requests := w.serve(greet)
-	b := w.box("allow api.example.com", Secret{Name: "TOKEN", Value: value + "\r\n", Hosts: []string{"https://API.example.com/v1 methods=GET"}, Headers: []string{"x-key"}})
-	b.get("https://api.example.com/v1/a", "X-Key", placeholder, "Origin", placeholder, "X-Rewrite-URL", "/v2")
+	b := w.box("allow api.example.com", Secret{Name: "TOKEN", Value: value + "\r\n", Hosts: []string{"https://API.example.com/v1 methods=GET"}, Headers: []string{"x-api-key"}})
+	b.get("https://api.example.com/v1/a", "X-Api-Key", placeholder, "Origin", placeholder, "X-Rewrite-URL", "/v2")
 	r := <-requests
-	assert.Equal(t, value, r.Header.Get("X-Key"))
+	assert.Equal(t, value, r.Header.Get("X-Api-Key"))
 	assert.Equal(t, placeholder, r.Header.Get("Origin"))
 	assert.NotContains(t, r.Header, "X-Rewrite-Url")
-	b.get("https://api.example.com/v2", "X-Key", placeholder)
-	assert.Equal(t, placeholder, (<-requests).Header.Get("X-Key"))
-	b.get("https://api.example.com/v1", "X-Key", placeholder, "X-HTTP-Method-Override", "DELETE")
-	assert.Equal(t, placeholder, (<-requests).Header.Get("X-Key"))
+	b.get("https://api.example.com/v2", "X-Api-Key", placeholder)
+	assert.Equal(t, placeholder, (<-requests).Header.Get("X-Api-Key"))
+	b.get("https://api.example.com/v1", "X-Api-Key", placeholder, "X-HTTP-Method-Override", "DELETE")
+	assert.Equal(t, placeholder, (<-requests).Header.Get("X-Api-Key"))
 }
 
 func TestAnEchoedSecretReachesNeitherHeadersNorErrorsNorEvents(t *testing.T) {
 	w := newWorld(t)
 	w.serve(func(w http.ResponseWriter, r *http.Request) {
-		key := r.Header.Get("X-Key")
+		key := r.Header.Get("X-Api-Key")
 		w.Header().Set("Link", key)
 		w.WriteHeader(http.StatusEarlyHints)
 		w.Header().Set("Echo", r.Header.Get("Authorization"))
@@ -93,13 +93,13 @@ func TestAnEchoedSecretReachesNeitherHeadersNorErrorsNorEvents(t *testing.T) {
 	b := w.box("allow api.example.com:443,8443", secret)
 
 	c := b.dialTLS("api.example.com", "443")
-	say(t, c, "GET / HTTP/1.1\r\nHost: api.example.com\r\nConnection: close\r\nX-Key: "+placeholder+"\r\nAuthorization: "+basic(placeholder)+"\r\n\r\n")
+	say(t, c, "GET / HTTP/1.1\r\nHost: api.example.com\r\nConnection: close\r\nX-Api-Key: "+placeholder+"\r\nAuthorization: "+basic(placeholder)+"\r\n\r\n")
 	wire, err := io.ReadAll(c)
 	require.NoError(t, err)
 	for _, want := range []string{"103 Early Hints", "Link: " + placeholder, "Echo: " + basic(placeholder), "?key=" + placeholder, "Late: " + placeholder} {
 		assert.Contains(t, string(wire), want)
 	}
-	broken := b.get("https://api.example.com:8443", "X-Key", placeholder)
+	broken := b.get("https://api.example.com:8443", "X-Api-Key", placeholder)
 	assert.Equal(t, http.StatusBadGateway, broken.status)
 
 	everything := fmt.Sprintf("%s %s %s %v %+v %#v %v", wire, broken.body, b.Save(), secret, &secret, []Secret{secret}, b.Denials())
@@ -117,16 +117,16 @@ func TestSecretsRotateExpireAndAreWithdrawn(t *testing.T) {
 	w := newWorld(t)
 	requests := w.serve(duplex)
 	b := w.box(file, token)
-	send, response := stream(t, b.client(2), "https://api.example.com", "X-Key", placeholder)
+	send, response := stream(t, b.client(2), "https://api.example.com", "X-Api-Key", placeholder)
 	<-requests
 
 	next := token
 	next.Value, next.Expires = "the next value", time.Now().Add(time.Hour)
 	b.update(file, next)
-	b.get("https://api.example.com", "X-Key", placeholder)
-	assert.Equal(t, next.Value, (<-requests).Header.Get("X-Key"))
-	say(t, send, "more")
-	expect(t, response.Body, "more")
+	b.get("https://api.example.com", "X-Api-Key", placeholder)
+	assert.Equal(t, next.Value, (<-requests).Header.Get("X-Api-Key"))
+	say(t, send, "one\n")
+	expect(t, response.Body, "one\n")
 
 	b.update(file)
 	_, err := io.ReadAll(response.Body)
@@ -135,7 +135,7 @@ func TestSecretsRotateExpireAndAreWithdrawn(t *testing.T) {
 
 	next.Expires = time.Now()
 	b.update(file, next)
-	assert.Contains(t, b.get("https://api.example.com", "X-Key", placeholder).body, "the secret TOKEN has expired")
+	assert.Contains(t, b.get("https://api.example.com", "X-Api-Key", placeholder).body, "the secret TOKEN has expired")
 	assert.Empty(t, requests)
 }
 
@@ -152,6 +152,7 @@ func TestBadSecretsAreRefusedWithoutShowingThem(t *testing.T) {
 		"not passed through":    {{Name: "A", Value: value, Hosts: []string{"example.com passthrough"}}},
 		"user name or password": {{Name: "A", Value: value, Hosts: []string{"https://u:s3cret@example.com"}}},
 		"name of a header":      {{Name: "A", Value: value, Hosts: hosts, Headers: []string{"a b"}}},
+		"too short":             {{Name: "A", Value: "s3cret", Hosts: hosts}},
 		"twice":                 {token, token},
 		"the limit":             make([]Secret, MaxSecrets+1),
 	} {
@@ -171,9 +172,8 @@ func FuzzSwapSecrets(f *testing.F) {
 		h := http.Header{"Authorization": {written}}
 		rules.swapSecrets(h, request{"example.org", 443, true, []string{"GET"}, "/"})
 		require.Equal(t, written, h.Get("Authorization"))
-		s := rules.swapSecrets(h, request{"api.example.com", 443, true, []string{"GET"}, "/"})
-		if s.scrub(h); !strings.Contains(written, "s3cret") {
-			require.NotContains(t, h.Get("Authorization"), value)
-		}
+		bound := request{"api.example.com", 443, true, []string{"GET"}, "/"}
+		rules.scrubberFor(bound, rules.swapSecrets(h, bound).undo).header(h)
+		require.NotContains(t, h.Get("Authorization"), value)
 	})
 }
