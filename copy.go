@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/links"
 	"github.com/bulkhead-vm/bulkhead/internal/tree"
 )
 
@@ -19,6 +20,11 @@ type CopyLimits struct {
 	Bytes int64
 	// Entries counts files, folders and links. The default is a million.
 	Entries int64
+	// KeepLinks lets a link arrive though it leads out of the copy. Whoever then follows
+	// it reads or writes a file of the host's that the guest chose.
+	KeepLinks bool
+	// LeftOut hears of each link that does not arrive. The default logs a warning.
+	LeftOut func(name, target string)
 }
 
 // CopyIn streams a file or a folder of the host into the guest, with its modes,
@@ -47,11 +53,9 @@ func (s *Sandbox) CopyIn(ctx context.Context, hostPath, guestPath string) error 
 }
 
 // CopyOut is CopyIn the other way. It writes nothing outside hostPath, and makes
-// no device and no setuid, setgid or sticky bit. Links are copied as links,
-// wherever they point, so take care in following them, as a later hostPath too.
-// The guest decides whether guestPath is a file or a folder, so it can replace
-// anything in a hostPath that is a folder. After an error, the files that did
-// arrive are whole.
+// no device, no setuid, setgid or sticky bit, and no link that leads out of the copy.
+// If hostPath is "." or ends in a slash, a folder goes inside it under its own name,
+// unless guestPath ends in "/.". After an error, the files that did arrive are whole.
 func (s *Sandbox) CopyOut(ctx context.Context, guestPath, hostPath string, limits CopyLimits) error {
 	if hostPath == "" || limits.Bytes < 0 || limits.Entries < 0 {
 		return fmt.Errorf("%w copy: it needs a destination, and limits that are not negative", ErrInvalid)
@@ -69,12 +73,26 @@ func (s *Sandbox) CopyOut(ctx context.Context, guestPath, hostPath string, limit
 	call, err := s.open(ctx, &protocol.Request{Op: protocol.OpPack, Path: protocol.Text(source)})
 	if err == nil {
 		defer call.Close()
-		err = call.Explain(tree.Unpack(call.Conn, hostPath, path.Base(source), tree.Options{
-			MaxBytes: cmp.Or(limits.Bytes, 16<<30), MaxEntries: cmp.Or(limits.Entries, maxListing), Modes: fs.ModePerm, UID: -1, GID: -1,
-		}))
+		options := s.unpackOptions(limits)
+		options.Folder = func() (string, error) { return links.Destination(guestPath, hostPath) }
+		err = call.Explain(tree.Unpack(call.Conn, hostPath, path.Base(source), options))
 	}
 	if err != nil {
 		return fmt.Errorf("copy the guest's %q to %q: %w", guestPath, hostPath, err)
 	}
 	return nil
+}
+
+func (s *Sandbox) unpackOptions(limits CopyLimits) tree.Options {
+	o := tree.Options{MaxBytes: cmp.Or(limits.Bytes, 16<<30), MaxEntries: cmp.Or(limits.Entries, maxListing), Modes: fs.ModePerm, UID: -1, GID: -1}
+	switch {
+	case limits.KeepLinks:
+	case limits.LeftOut != nil:
+		o.LeftOut = limits.LeftOut
+	default:
+		o.LeftOut = func(name, target string) {
+			s.engine.config.Logger.Warn("left out a link that leads out of the copy", "sandbox", s.id, "name", name, "target", target)
+		}
+	}
+	return o
 }

@@ -1,7 +1,8 @@
 // Package client drives a Bulkhead daemon, over its Unix socket or over TCP.
 //
 // It trusts the daemon, but not what a guest says through it. Calls fail with an
-// [*Error] when the daemon refuses them, and none is ever retried.
+// [*Error] when the daemon refuses them. Only the steps of a copy or of a command's
+// input are retried, and only when the key's rate has refused them.
 package client
 
 import (
@@ -20,6 +21,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 )
 
 const (
@@ -142,6 +144,9 @@ func sandboxPath(id string) string { return "/sandboxes" + segment(id) }
 
 // Create makes a sandbox, and returns once it takes commands.
 func (c *Client) Create(ctx context.Context, spec Spec) (box Sandbox, err error) {
+	if err := spec.Policy.checkSecrets(); err != nil {
+		return box, err
+	}
 	header := http.Header{}
 	if spec.IdempotencyKey != "" {
 		header.Set("Idempotency-Key", spec.IdempotencyKey)
@@ -225,7 +230,20 @@ func (c *Client) Policy(ctx context.Context, id string) (Policy, error) {
 
 // SetPolicy replaces the rules and secrets of a sandbox that has a network.
 func (c *Client) SetPolicy(ctx context.Context, id string, p Policy) error {
+	if err := p.checkSecrets(); err != nil {
+		return err
+	}
 	return c.do(ctx, http.MethodPut, own+sandboxPath(id)+"/policy", p)
+}
+
+// checkSecrets refuses a value that JSON would silently change.
+func (p *Policy) checkSecrets() error {
+	for _, secret := range cmp.Or(p, &Policy{}).Secrets {
+		if !utf8.ValidString(secret.Value) {
+			return fmt.Errorf("the value of the secret %.130q is not UTF-8, which the daemon's API needs", secret.Name)
+		}
+	}
+	return nil
 }
 
 // CreateVolume makes an empty volume.

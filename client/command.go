@@ -159,7 +159,9 @@ func (p *Process) next() (rpc.ProcessEvent, error) {
 func (p *Process) target() rpc.Target { return rpc.Target{Process: rpc.Selector{PID: p.PID}} }
 
 func (p *Process) call(ctx context.Context, method string, request any) error {
-	return p.client.exchange(ctx, http.MethodPost, "/process.Process/"+method, guestHeader(p.sandbox), request, nil)
+	return atItsRate(ctx, func() error {
+		return p.client.exchange(ctx, http.MethodPost, "/process.Process/"+method, guestHeader(p.sandbox), request, nil)
+	})
 }
 
 func (p *Process) feed(stdin io.Reader) {
@@ -175,9 +177,12 @@ func (p *Process) feed(stdin io.Reader) {
 		} else if err == nil {
 			err = readErr
 		}
-		if failure, ok := errors.AsType[*Error](err); ok && failure.Status != http.StatusTooManyRequests {
-			return // a command is free to stop reading, and Wait tells of a sandbox that has gone
-		} else if err != nil {
+		switch {
+		case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusNotFound):
+			return // a command is free to stop reading
+		case hasStatus(err, http.StatusBadGateway), hasStatus(err, http.StatusServiceUnavailable):
+			return // Wait tells of a sandbox or a daemon that has gone
+		case err != nil:
 			p.cancel(fmt.Errorf("send the command's input: %w", err))
 		}
 		if err != nil || readErr != nil {

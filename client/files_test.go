@@ -32,7 +32,7 @@ func TestCopyOutStaysInItsFolder(t *testing.T) {
 		c, err := New(Config{Address: server.URL})
 		require.NoError(t, err)
 
-		require.ErrorContains(t, c.CopyOut(t.Context(), "id", "/top", filepath.Join(outside, "out"), 0), "escapes", name)
+		require.ErrorContains(t, c.CopyOut(t.Context(), "id", "/top", filepath.Join(outside, "out"), 0), "out of place", name)
 		left, err := os.ReadDir(outside)
 		require.NoError(t, err)
 		require.Len(t, left, 1, name)

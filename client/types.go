@@ -154,6 +154,9 @@ type Event struct {
 	Network any `json:"network,omitempty"`
 }
 
+// ReasonRate is the [Error.Reason] of a request that came faster than its key allows.
+const ReasonRate = "rate_limited"
+
 // Error is a refusal or a failure of the daemon's.
 type Error struct {
 	// Status is an HTTP status.

@@ -44,7 +44,12 @@ func bootCode(t *testing.T, listing string) *Machine {
 
 func awaitConsole(t *testing.T, m *Machine, length int) {
 	t.Helper()
-	require.Eventually(t, func() bool { return len(m.Console()) >= length }, time.Minute, time.Millisecond)
+	if assert.Eventually(t, func() bool { return len(m.Console()) >= length }, time.Minute, time.Millisecond) {
+		return
+	}
+	m.Pause()
+	s, err := m.vcpus[0].save(4096, 0)
+	t.Fatalf("ended: %v; read: %v\nMP state %d\n%#v\n%#v\nMSRs %x\nAPIC %x", m.cause, err, s.mpState, s.regs, s.events, s.msrs, s.lapic)
 }
 
 // moved ends m, and returns a paused copy.

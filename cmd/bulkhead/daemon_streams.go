@@ -122,6 +122,7 @@ func cutSandbox(text string) (id, path string, ok bool) {
 
 func newCopyCommand() *cobra.Command {
 	var limit int64
+	var options client.CopyOptions
 	cmd := withDaemon(&cobra.Command{
 		Use: "cp LOCAL ID:PATH | cp ID:PATH LOCAL", Short: "Copy a file or a folder into a sandbox, or out of one", Args: cobra.ExactArgs(2),
 	}, func(cmd *cobra.Command, c *client.Client, args []string) error {
@@ -133,9 +134,11 @@ func newCopyCommand() *cobra.Command {
 		case in:
 			return c.CopyIn(cmd.Context(), to, args[0], destination)
 		}
-		return c.CopyOut(cmd.Context(), from, source, args[1], limit)
+		options.LeftOut = reportLeftOut(cmd)
+		return c.CopyOut(cmd.Context(), from, source, args[1], limit, options)
 	})
 	cmd.Flags().Var(sizeFlag{&limit}, "size", "the most that a copy out may bring (default 16G)")
+	registerKeepLinks(cmd.Flags(), &options.KeepLinks)
 	return cmd
 }
 

@@ -10,12 +10,14 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
 // version is set by the build.
@@ -53,7 +55,12 @@ func main() {
 	ctx := watchSignals(context.Background())
 	code, err := outcome(ctx, newRootCommand().ExecuteContext(ctx))
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "bulkhead:", err)
+		// An error may quote a guest.
+		lines := strings.Split(err.Error(), "\n")
+		for i := range lines {
+			lines[i] = protocol.Printable(lines[i])
+		}
+		fmt.Fprintln(os.Stderr, "bulkhead:", strings.Join(lines, "\n"))
 	}
 	os.Exit(code)
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/bulkhead-vm/bulkhead"
 )
@@ -53,6 +54,7 @@ one ends the sandbox.`,
 	flags.StringArrayVar(&f.outputs, "output", nil, "copy one out afterwards, even after a failure, as `GUEST:HOST`")
 	flags.Var(sizeFlag{&f.outputLimits.Bytes}, "output-size", "the most that each --output may bring (default 16G)")
 	flags.Int64Var(&f.outputLimits.Entries, "output-files", 0, "the same as a `number` of files (default 1000000)")
+	registerKeepLinks(flags, &f.outputLimits.KeepLinks)
 	flags.StringVar(&f.save, "save", "", "if the command succeeds, keep the sandbox as a template of this `name`")
 	return cmd
 }
@@ -113,6 +115,7 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 		}
 		return err
 	}
+	f.outputLimits.LeftOut = reportLeftOut(cmd)
 	for _, pair := range outputs {
 		failures = errors.Join(failures, box.CopyOut(ctx, pair[0], pair[1], f.outputLimits))
 	}
@@ -120,6 +123,16 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 		_, err = box.Snapshot(ctx, bulkhead.SnapshotOptions{Name: f.save})
 	}
 	return err
+}
+
+func registerKeepLinks(flags *pflag.FlagSet, keep *bool) {
+	flags.BoolVar(keep, "keep-links", false, "copy out even the links that lead out of the copy, to files of this host")
+}
+
+func reportLeftOut(cmd *cobra.Command) func(name, target string) {
+	return func(name, target string) {
+		fmt.Fprintf(cmd.ErrOrStderr(), "bulkhead: left out the link %q, since %q is outside the copy\n", name, target)
+	}
 }
 
 func depth(path string) int {

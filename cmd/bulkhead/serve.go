@@ -32,7 +32,6 @@ type serveFlags struct {
 	ceiling                 networkFlags
 	templates               []string
 	spares                  int
-	guestTimeout            time.Duration
 	remote                  string
 }
 
@@ -68,7 +67,6 @@ Sandboxes go on running when it stops, and it adopts them when it starts again.`
 	flags.DurationVar(&c.Idle, "idle", 15*time.Minute, "suspend a sandbox that goes unused for this long, or with 0 never")
 	flags.StringVar(&f.remote, "remote", "", "suspend to this `store`: a folder, or s3://BUCKET/PREFIX?endpoint=URL&region=R")
 	flags.IntVar(&f.spares, "spares", 2, "the `number` of empty jails to keep ready")
-	flags.DurationVar(&f.guestTimeout, "guest-timeout", time.Minute, "how long a guest may leave a request unanswered")
 	registerAuditFlag(flags)
 	return cmd
 }
@@ -121,8 +119,8 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	switch {
 	case err != nil:
 		return config, err
-	case config.MaxSandboxes < 1 || f.spares < 0 || f.guestTimeout <= 0:
-		return config, errors.New("--max-sandboxes and --guest-timeout must be positive, and --spares cannot be negative")
+	case config.MaxSandboxes < 1 || f.spares < 0:
+		return config, errors.New("--max-sandboxes must be positive, and --spares cannot be negative")
 	case config.Idle != 0 && config.Idle < time.Second:
 		return config, errors.New("--idle is at least 1s, or 0 for never")
 	case (f.certificate == "") != (f.key == "") || f.certificate != "" && (f.listen == "" || f.noTLS):
@@ -133,7 +131,7 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	}
 	e := &config.Engine
 	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), logging))
-	e.Spares, e.Timeout, e.Remote = cmp.Or(f.spares, -1), f.guestTimeout, f.remote
+	e.Spares, e.Remote = cmp.Or(f.spares, -1), f.remote
 	if strings.HasPrefix(f.remote, "s3://") {
 		e.RemoteCredentials = bulkhead.RemoteCredentials{
 			AccessKey: os.Getenv("AWS_ACCESS_KEY_ID"), SecretKey: os.Getenv("AWS_SECRET_ACCESS_KEY"), SessionToken: os.Getenv("AWS_SESSION_TOKEN"),

@@ -17,7 +17,7 @@ const (
 	reasonFull     = "sandbox_capacity_unavailable"
 	reasonMismatch = "idempotency_request_mismatch"
 	reasonQuota    = "quota_exceeded"
-	reasonRate     = "rate_limited"
+	reasonRate     = client.ReasonRate
 )
 
 func refuse(status int, format string, args ...any) *client.Error {

@@ -133,6 +133,7 @@ func (f *files) describe(name string, info fs.FileInfo) rpc.Entry {
 			entry.Type = entryType(target.Mode())
 		}
 	}
+	entry.RawPath, entry.RawTarget = rpc.RawIfNeeded(entry.Path), rpc.RawIfNeeded(entry.Target)
 	return entry
 }
 
@@ -146,7 +147,7 @@ func (f *files) entry(name string) (rpc.EntryReply, error) {
 
 func (g *Guest) stat(ctx context.Context, r *http.Request, in *rpc.Path) (out rpc.EntryReply, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolve(in.Path)
+	name, err := f.resolve(in.Exact())
 	if err != nil {
 		return out, err
 	}
@@ -155,7 +156,7 @@ func (g *Guest) stat(ctx context.Context, r *http.Request, in *rpc.Path) (out rp
 
 func (g *Guest) makeDir(ctx context.Context, r *http.Request, in *rpc.MakeDir) (out rpc.EntryReply, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolveGiven(in.Path)
+	name, err := f.resolveGiven(in.Exact())
 	if err != nil {
 		return out, err
 	}
@@ -168,7 +169,7 @@ func (g *Guest) makeDir(ctx context.Context, r *http.Request, in *rpc.MakeDir) (
 	// The SDKs take "already exists" to mean that there is a folder.
 	if errors.Is(err, fs.ErrExist) {
 		if info, failure := f.Stat(name); failure != nil || !info.IsDir() {
-			return out, rpc.Errorf(rpc.InvalidArgument, "%.200q exists, and is not a folder", in.Path)
+			return out, rpc.Errorf(rpc.InvalidArgument, "%.200q exists, and is not a folder", in.Exact())
 		}
 	}
 	return out, err
@@ -195,7 +196,7 @@ func (g *Guest) move(ctx context.Context, r *http.Request, in *rpc.Move) (out rp
 
 func (g *Guest) remove(ctx context.Context, r *http.Request, in *rpc.Path) (out rpc.Empty, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolveGiven(in.Path)
+	name, err := f.resolveGiven(in.Exact())
 	if err != nil {
 		return out, err
 	}
@@ -204,7 +205,7 @@ func (g *Guest) remove(ctx context.Context, r *http.Request, in *rpc.Path) (out 
 
 func (g *Guest) listDir(ctx context.Context, r *http.Request, in *rpc.ListDir) (out rpc.Entries, err error) {
 	f := g.files(ctx, r)
-	top, err := f.resolve(in.Path)
+	top, err := f.resolve(in.Exact())
 	if err != nil {
 		return out, err
 	}

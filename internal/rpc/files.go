@@ -1,6 +1,10 @@
 package rpc
 
-import "time"
+import (
+	"cmp"
+	"time"
+	"unicode/utf8"
+)
 
 // The types of an [Entry]. A link has its target's, if it has a target.
 const (
@@ -12,12 +16,33 @@ const (
 
 // Path is a request that only names a file.
 type Path struct {
-	Path string `json:"path,omitempty"`
+	Text string `json:"path,omitempty"`
+	// Raw is Bulkhead's addition, in place of a path that is not UTF-8.
+	Raw []byte `json:"rawPath,omitempty"`
+}
+
+// NewPath takes a name of any bytes.
+func NewPath(name string) Path {
+	if raw := RawIfNeeded(name); raw != nil {
+		return Path{Raw: raw}
+	}
+	return Path{Text: name}
+}
+
+// Exact undoes NewPath.
+func (p Path) Exact() string { return cmp.Or(string(p.Raw), p.Text) }
+
+// RawIfNeeded returns nil for text that JSON can carry as it is.
+func RawIfNeeded(text string) []byte {
+	if utf8.ValidString(text) {
+		return nil
+	}
+	return []byte(text)
 }
 
 // MakeDir makes a folder and its parents.
 type MakeDir struct {
-	Path string `json:"path"`
+	Path
 	// Mode is Bulkhead's addition. The default is 0755.
 	Mode uint32 `json:"mode,omitempty"`
 }
@@ -30,7 +55,7 @@ type Move struct {
 
 // ListDir lists a folder, and with a Depth over 1 those below it.
 type ListDir struct {
-	Path  string `json:"path,omitempty"`
+	Path
 	Depth uint32 `json:"depth,omitempty"`
 }
 
@@ -47,7 +72,16 @@ type Entry struct {
 	Modified    time.Time `json:"modifiedTime"`
 	IsLink      bool      `json:"isSymlink,omitempty"`
 	Target      string    `json:"symlinkTarget,omitempty"`
+	// These are Bulkhead's additions, for a path or a target that is not UTF-8.
+	RawPath   []byte `json:"rawPath,omitempty"`
+	RawTarget []byte `json:"rawSymlinkTarget,omitempty"`
 }
+
+// ExactPath returns the path's own bytes.
+func (e *Entry) ExactPath() string { return cmp.Or(string(e.RawPath), e.Path) }
+
+// ExactTarget returns the target's own bytes.
+func (e *Entry) ExactTarget() string { return cmp.Or(string(e.RawTarget), e.Target) }
 
 // EntryReply describes the file that a request was about.
 type EntryReply struct {

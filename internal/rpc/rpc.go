@@ -79,6 +79,9 @@ func Errorf(code Code, format string, args ...any) *Error {
 // Decode reads a request. It refuses a field that it does not know, by name, so
 // that no option is ever ignored. No data at all is an empty object.
 func Decode(data []byte, request any) error {
+	if err := checkBounds(data); err != nil {
+		return err
+	}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	err := decoder.Decode(request)

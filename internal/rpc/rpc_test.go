@@ -11,7 +11,7 @@ import (
 
 func TestAStreamEndsWithItsFailure(t *testing.T) {
 	var stream bytes.Buffer
-	require.NoError(t, Write(&stream, Path{"a"}))
+	require.NoError(t, Write(&stream, Path{Text: "a"}))
 	require.NoError(t, End(&stream, Errorf(NotFound, "gone")))
 	data, err := Read(&stream)
 	require.NoError(t, err)

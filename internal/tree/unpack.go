@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/links"
 )
 
 // ErrLimit means that a tree has too many entries or bytes.
@@ -36,6 +37,10 @@ type Options struct {
 	Modes fs.FileMode
 	// UID and GID own what is made, unless they are -1.
 	UID, GID int
+	// LeftOut, if set, keeps each link that leads out of the tree from arriving, and hears of it.
+	LeftOut func(name, target string)
+	// Folder, if set, gives the destination of a tree that turns out to be a folder.
+	Folder func() (string, error)
 }
 
 // Unpack receives a tree and writes it at destination, and nowhere else.
@@ -51,6 +56,11 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 	}
 	if first == nil || first.Name != "." || first.Target != "" || first.Mode.Type()&^fs.ModeDir != 0 {
 		return fmt.Errorf("%w: a tree must start with a file or a folder", protocol.ErrMalformed)
+	}
+	if first.Mode.IsDir() && o.Folder != nil {
+		if destination, err = o.Folder(); err != nil {
+			return err
+		}
 	}
 	info, err := os.Stat(destination)
 	existed := err == nil && info.IsDir()
@@ -79,6 +89,10 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 		}
 		err = u.add(e)
 	}
+	isFolder := func(name string) bool { return u.made[name] == fs.ModeDir }
+	if failure := (links.Copy{Root: u.root, IsFolder: isFolder, LeftOut: o.LeftOut}).Place(u.links); err == nil {
+		err = failure
+	}
 	// Folders get their modes and times last, and the deepest first.
 	for _, e := range slices.Backward(u.folders) {
 		err = cmp.Or(err, named(e, u.finishFolder(e)))
@@ -93,6 +107,7 @@ type unpacker struct {
 	current openFolder
 	made    map[string]fs.FileMode // the type of each entry so far
 	folders []*protocol.Entry
+	links   []links.Link // held back until all else has arrived
 	bytes   int64
 	names   int64
 	entries int64
@@ -160,13 +175,10 @@ func (u *unpacker) add(e *protocol.Entry) (err error) {
 	switch kind, linked := u.made[string(e.Target)]; {
 	case e.Mode.Type() == fs.ModeDir:
 		err = u.folder(e)
+	case e.Mode.Type() == fs.ModeSymlink && u.LeftOut != nil:
+		u.links = append(u.links, links.Link{Name: name, Target: string(e.Target), Make: func() error { return named(e, u.symlink(e)) }})
 	case e.Mode.Type() == fs.ModeSymlink:
-		err = u.replace(name, func(folder int, temporary string) error {
-			if err := unix.Symlinkat(string(e.Target), folder, temporary); err != nil {
-				return err
-			}
-			return cmp.Or(u.setOwner(folder, temporary), setTime(folder, temporary, e))
-		})
+		err = u.symlink(e)
 	case e.Mode.Type() == 0 && e.Target == "":
 		err = u.file(e)
 	case e.Mode.Type() == 0 && linked && kind == 0:
@@ -237,6 +249,15 @@ func (u *unpacker) finishFolder(e *protocol.Entry) error {
 		return err
 	}
 	return cmp.Or(u.setOwner(folder, "."), setTime(folder, ".", e), u.current.file.Chmod(e.Mode&u.Modes))
+}
+
+func (u *unpacker) symlink(e *protocol.Entry) error {
+	return u.replace(string(e.Name), func(folder int, temporary string) error {
+		if err := unix.Symlinkat(string(e.Target), folder, temporary); err != nil {
+			return err
+		}
+		return cmp.Or(u.setOwner(folder, temporary), setTime(folder, temporary, e))
+	})
 }
 
 func (u *unpacker) file(e *protocol.Entry) error {
