@@ -49,7 +49,7 @@ func awaitConsole(t *testing.T, m *Machine, length int) {
 	}
 	m.Pause()
 	s, err := m.vcpus[0].save(4096, 0)
-	t.Fatalf("ended: %v; read: %v\nMP state %d\n%#v\n%#v\nMSRs %x\nAPIC %x", m.cause, err, s.mpState, s.regs, s.events, s.msrs, s.lapic)
+	t.Fatalf("ended: %v; read: %v\nMP state %d\n%#v\n%#v\nMSRs %x", m.cause, err, s.mpState, s.regs, s.events, s.msrs)
 }
 
 // moved ends m, and returns a paused copy.
@@ -152,6 +152,11 @@ func TestHostRestoreKeepsTimerAndVectors(t *testing.T) {
 		0f20e0               mov rax, cr4
 		0d00020400           or eax, OSFXSR | OSXSAVE
 		0f22e0               mov cr4, rax
+		b80d000000           mov eax, 0xd; the state components that there are
+		31c9                 xor ecx, ecx
+		0fa2                 cpuid
+		31c9                 xor ecx, ecx
+		0f01d1               xsetbv
 		c5fe6f042500001000   vmovdqu ymm0, [0x100000]
 		b91b000000           mov ecx, IA32_APIC_BASE
 		0f32                 rdmsr
