@@ -98,7 +98,11 @@ func (a *agent) serve(stream *os.File, order uint64) {
 	var err error
 	switch r.Op {
 	case protocol.OpFreeze, protocol.OpThaw:
-		err = a.freezeOrThaw(&r, order)
+		if err = a.freezeOrThaw(&r, order); err == nil && r.Identity != nil {
+			err = a.processes.runHooks()
+		}
+	case protocol.OpSync:
+		unix.Sync()
 	case protocol.OpFinish:
 		err = a.finish()
 	case protocol.OpUsage:

@@ -18,8 +18,9 @@ const placeholderName = "bulkhead-unnamed"
 // identity is what the agent renews in each copy of the guest. It holds what it
 // needs open, so that nothing the workload does to the root can get in the way.
 type identity struct {
-	random int
-	named  []*os.File // the files that hold the host name
+	random     int
+	generation generation
+	named      []*os.File // the files that hold the host name
 
 	mu       sync.Mutex
 	hostname string
@@ -52,6 +53,9 @@ func newIdentity(network *protocol.Network) (_ *identity, err error) {
 	id := &identity{hostname: placeholderName}
 	if id.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, fmt.Errorf("open /dev/urandom: %w", err)
+	}
+	if id.generation, err = newGeneration(); err != nil {
+		return nil, err
 	}
 	resolver := "127.0.0.1" // so that a lookup fails at once
 	if network != nil {
@@ -111,6 +115,9 @@ func (id *identity) assume(to *protocol.Identity) error {
 	if err := reseed(id.random, to.Seed); err != nil {
 		return fmt.Errorf("reseed the kernel's generator: %w", err)
 	}
+	if err := id.generation.advance(); err != nil {
+		return err
+	}
 	if to.Hostname != id.hostname {
 		if err := id.rename(to.Hostname); err != nil {
 			return fmt.Errorf("set the host name: %w", err)
@@ -154,7 +161,8 @@ func (id *identity) rename(hostname string) error {
 func trust(ca string) error {
 	for _, path := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"} {
 		if roots, err := readSmallFile(path); err == nil {
-			bundle := append(append(roots, '\n'), ca...)
+			// A guest that has restarted has it already.
+			bundle := append(bytes.TrimSuffix(roots, []byte("\n"+ca)), "\n"+ca...)
 			return errors.Join(os.WriteFile(path, bundle, 0o644), os.WriteFile(protocol.TrustBundle, bundle, 0o644))
 		}
 	}

@@ -29,7 +29,7 @@ type process struct {
 	oomKills              uint64 // the workload's count when it started
 	stdin, stdout, stderr *os.File
 	pumps                 sync.WaitGroup
-	ended                 chan struct{}
+	ended, finished       chan struct{} // it has exited; and its exit is set
 	output                output
 
 	mu    sync.Mutex
@@ -38,7 +38,8 @@ type process struct {
 }
 
 func newProcess(c *protocol.Command, l *launch) *process {
-	p := &process{args: c.Args, label: c.Label, terminal: c.Terminal != nil, stdin: l.stdin, stdout: l.stdout, stderr: l.stderr, ended: make(chan struct{})}
+	p := &process{args: c.Args, label: c.Label, terminal: c.Terminal != nil, stdin: l.stdin, stdout: l.stdout, stderr: l.stderr}
+	p.ended, p.finished = make(chan struct{}), make(chan struct{})
 	p.pumps.Add(1)
 	if p.stderr != nil {
 		p.pumps.Add(1)

@@ -137,6 +137,7 @@ func (t *processes) finish(p *process, status unix.WaitStatus) {
 	p.group, p.exit = nil, exit
 	p.mu.Unlock()
 	t.workload.release(group)
+	defer close(p.finished)
 
 	if p.output.finish(exit) {
 		t.forget(p)

@@ -23,7 +23,7 @@ func enterRoot(rootType string) error {
 	if err := unix.Mount("/dev/vdb", "/lower", rootType, unix.MS_RDONLY, options); err != nil {
 		return fmt.Errorf("the root is not a sound %s file system: %w", rootType, err)
 	}
-	if err := mount("/dev/vdc", "/disk", "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"); err != nil {
+	if err := mount("/dev/vdc", "/disk", "ext4", unix.MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps"); err != nil {
 		return err
 	}
 	if err := mount("overlay", "/root", "overlay", 0, "lowerdir=/lower,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"); err != nil {
@@ -86,11 +86,11 @@ func mountVolumes(volumes []protocol.Volume) error {
 		if err := os.MkdirAll(string(v.Path), 0o755); err != nil {
 			return err
 		}
-		var flags uintptr
+		flags, options := uintptr(0), "discard"
 		if v.ReadOnly {
-			flags = unix.MS_RDONLY
+			flags, options = unix.MS_RDONLY, ""
 		}
-		err := mount(volumeDevice(i), string(v.Path), "ext4", flags, "")
+		err := mount(volumeDevice(i), string(v.Path), "ext4", flags, options)
 		if v.ReadOnly && errors.Is(err, unix.EROFS) {
 			return fmt.Errorf("the volume for %s was left unclean; attach it for writing once, which repairs it", v.Path)
 		}

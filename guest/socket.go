@@ -128,11 +128,21 @@ func forward(conn *protocol.Conn, host *os.File, r *protocol.Request) error {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		relay(local, conn.Rest(), host)
+		relay(host, local, local)
 	}()
-	relay(host, local, local)
-	<-done
-	return nil
+	relay(local, conn.Rest(), host)
+	// A server may hold on to a connection long after its client has gone. An empty write
+	// tells that from a client that has only finished sending.
+	for {
+		select {
+		case <-done:
+			return nil
+		case <-time.After(time.Second):
+		}
+		if _, err := host.Write(nil); err != nil {
+			return nil
+		}
+	}
 }
 
 // relay copies one direction, and passes its end on. from reads source.

@@ -20,7 +20,9 @@ import (
 
 const (
 	// Version is the protocol's version, which the agent states when it boots.
-	Version = 1
+	Version = 2
+	// VersionSync is the first with OpSync.
+	VersionSync = 2
 	// SetupPort is the host's port that the agent calls once, at boot.
 	SetupPort = 1
 	// AgentPort is the guest's port for requests.

@@ -74,9 +74,11 @@ type Op string
 // The requests.
 const (
 	// OpFreeze stops the workload, and holds back new processes, until OpThaw,
-	// which first takes on Identity if there is one.
+	// which first takes on Identity if there is one, and then runs the hooks of a copy.
 	OpFreeze Op = "freeze"
 	OpThaw   Op = "thaw"
+	// OpSync writes out every file system.
+	OpSync Op = "sync"
 	// OpFinish ends the workload and leaves the volumes clean.
 	OpFinish Op = "finish"
 	// OpUsage replies with Usage.

@@ -27,6 +27,7 @@ type stream struct {
 
 	greeting     uint16 // the request or response still to send, if any
 	established  bool
+	abandoned    bool   // the host has closed its end
 	guestShut    uint32 // shutdown flags from the guest
 	hostShut     uint32 // shutdown flags for the guest
 	hostShutTold uint32 // those of hostShut that it has been told
@@ -136,6 +137,7 @@ func (s *stream) onSocketEvent(events uint32) {
 	}
 	s.drain()
 	if events&unix.EPOLLHUP != 0 {
+		s.abandoned = true
 		s.hostShut |= shutdownRcv
 		if s.guestShut&shutdownRcv != 0 {
 			s.hostShut = shutdownBoth

@@ -153,7 +153,7 @@ func (d *Device) Notify(queue int) error {
 }
 
 func (d *Device) open(ports Ports, socket int, greeting uint16) (err error) {
-	if len(d.streams) >= MaxStreams {
+	if len(d.streams) >= MaxStreams && !d.evict() {
 		return errors.Join(ErrTooManyStreams, unix.Close(socket))
 	}
 	if err := unix.SetNonblock(socket, true); err != nil {
@@ -172,6 +172,18 @@ func (d *Device) open(ports Ports, socket int, greeting uint16) (err error) {
 	d.streams[ports] = s
 	d.settle(s)
 	return nil
+}
+
+// evict resets a stream that lives on only because the guest leaves its data unread.
+func (d *Device) evict() bool {
+	for _, s := range d.streams {
+		if s.abandoned {
+			d.drop(s)
+			d.refuse(s.ports)
+			return true
+		}
+	}
+	return false
 }
 
 func (d *Device) pollAgain(s *stream) {
