@@ -14,9 +14,9 @@ import (
 )
 
 // Version is the protocol's version. VersionDevices is the first with OpDevices, the
-// Alarm and Machine.Model.
+// Alarm and Machine.Model. Version 3 adds Marks and Device.Held.
 const (
-	Version        = 2
+	Version        = 3
 	VersionDevices = 2
 )
 
@@ -87,8 +87,11 @@ const (
 	MemoryOut
 	NewMemory
 	NewDisk
-	// Alarm may come with any request. The VMM sends it a byte when a device fails.
+	// Alarm may come with any request. The VMM sends it a byte when a device fails, is
+	// held or is released.
 	Alarm
+	// Marks may come with a Top, and makes the guest's flushes of it durable.
+	Marks
 )
 
 // Message is a request or a reply.
@@ -133,6 +136,8 @@ type Device struct {
 	Name                                          string
 	Notifications, Requests, Interrupts, Failures uint64
 	LastFailure                                   string `json:",omitempty"`
+	// Held is set while a disk's request waits for room on the host.
+	Held bool `json:",omitempty"`
 }
 
 // causes are the errors that keep their identity on the way to the engine.

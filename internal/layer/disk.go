@@ -10,11 +10,14 @@ import (
 
 // Disk is a chain under a private top that takes all writes. It is a blk.Disk
 // with blocks of BlockSize, and is not safe for concurrent use.
-type Disk struct{ Chain }
+type Disk struct {
+	Chain
+	marks *marks // nil unless it is to outlive a crash
+}
 
 // NewDisk puts the empty file top over chain.
 func NewDisk(chain *Chain, top int) *Disk {
-	return &Disk{Chain{chain.size, append(chain.levels, level{top, blockSet{}})}}
+	return &Disk{Chain: Chain{chain.size, append(chain.levels, level{top, blockSet{}})}}
 }
 
 func (d *Disk) top() *level { return &d.levels[len(d.levels)-1] }
@@ -25,17 +28,13 @@ func (d *Disk) WriteAt(bufs [][]byte, offset int64) error {
 	if err := data.WriteAt(d.top().fd, offset); err != nil {
 		return err
 	}
-	d.top().blocks.mark(Extent{offset, offset + int64(data.Len)}, true)
+	d.mark(Extent{offset, offset + int64(data.Len)}, true)
 	return nil
 }
 
-// Flush does nothing: the top does not outlive its sandbox unless it joins a
-// snapshot, which syncs it.
-func (d *Disk) Flush() error { return nil }
-
 // Discard frees a range of the top. Older content may show through again.
 func (d *Disk) Discard(offset, length int64) error {
-	d.top().blocks.mark(Extent{offset, offset + length}, false)
+	d.mark(Extent{offset, offset + length}, false)
 	err := unix.Fallocate(d.top().fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length)
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		return nil // a discard is only a hint
@@ -50,6 +49,7 @@ func (d *Disk) Finish() error { return WriteTable(d.top().fd, d.size, d.top().bl
 // through frozen from now on. If below is not nil, it replaces the layers under
 // that one, and must read the same.
 func (d *Disk) Advance(below *Chain, frozen, top int) {
+	d.marks = nil
 	old := level{frozen, d.top().blocks}
 	d.levels = d.levels[:len(d.levels)-1]
 	if below != nil {

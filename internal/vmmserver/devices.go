@@ -41,6 +41,10 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 	}
 	for i, config := range slices.Insert(disks, 2, blk.Config{Disk: s.disk, Size: c.Disk, BlockSize: layer.BlockSize}) {
 		config.BytesPerSecond, config.OpsPerSecond = c.DiskBytes, c.DiskOps
+		config.Held = func(held bool) {
+			s.held[i].Store(held)
+			s.ringAlarm()
+		}
 		device, err := blk.New(config)
 		if err != nil {
 			return nil, err
@@ -61,6 +65,15 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 	return devices, nil
 }
 
+// takeMarks follows each new top.
+func (s *server) takeMarks(files control.Files) {
+	control.CloseAll(s.marks)
+	s.marks = files.Take(control.Marks)
+	for _, fd := range s.marks {
+		s.disk.KeepMarks(fd)
+	}
+}
+
 // wrap makes a file that stays open for good.
 func (s *server) wrap(fd int) *os.File {
 	f := os.NewFile(uintptr(fd), "")
@@ -78,7 +91,7 @@ func diskName(i int) string {
 func (s *server) describeDevices() (devices []control.Device) {
 	for i, c := range s.machine.Devices() {
 		d := control.Device{Name: s.names[i], Notifications: c.Notifications, Requests: c.Requests, Interrupts: c.Interrupts, Failures: c.Failures}
-		if c.LastFailure != nil {
+		if d.Held = s.held[i].Load(); c.LastFailure != nil {
 			d.LastFailure = fmt.Sprintf("%.200s", c.LastFailure) // so that all fit in a message
 		}
 		devices = append(devices, d)
@@ -86,11 +99,11 @@ func (s *server) describeDevices() (devices []control.Device) {
 	return devices
 }
 
-// takeAlarm rings a new engine's alarm at once if a device has failed before.
+// takeAlarm rings a new engine's alarm at once if a device has failed, or is held.
 func (s *server) takeAlarm(files control.Files) {
 	for _, fd := range files.Take(control.Alarm) {
 		_ = s.alarm.Swap(os.NewFile(uintptr(fd), "alarm")).Close() // there may be no old one
-		if s.loaded && slices.ContainsFunc(s.machine.Devices(), func(c virtio.Counters) bool { return c.Failures > 0 }) {
+		if s.loaded && slices.ContainsFunc(s.describeDevices(), func(d control.Device) bool { return d.Failures > 0 || d.Held }) {
 			s.ringAlarm()
 		}
 	}

@@ -59,6 +59,7 @@ func (s *server) load(r *control.Message) error {
 	if err != nil {
 		return err
 	}
+	s.takeMarks(r.Files)
 	if err := s.machine.AddDevices(devices...); err != nil {
 		return err
 	}

@@ -33,6 +33,8 @@ type server struct {
 	names   []string // of the devices
 	vsock   *vsock.Device
 	disk    *layer.Disk
+	marks   []int // the top's, if it has any
+	held    [vmm.MaxDevices]atomic.Bool
 	paused  bool
 	draft   *vmm.Draft
 	// files holds what the machine runs on, and wrapped keeps some of it open.

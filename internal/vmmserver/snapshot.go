@@ -41,6 +41,7 @@ func (s *server) snapshot(files control.Files) ([]byte, error) {
 		return nil, err
 	}
 	s.disk.Advance(below, files.One(control.NewDisk), files.One(control.Top))
+	s.takeMarks(files)
 
 	for _, role := range []control.Role{control.MemoryLayers, control.DiskLayers, control.Top} {
 		if files[role] != nil {

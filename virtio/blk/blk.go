@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"syscall"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
 	"github.com/bulkhead-vm/bulkhead/virtio"
@@ -45,10 +47,17 @@ const (
 	// turnBytes ends a turn, so that the guest hears of finished requests and
 	// a pause does not wait for a whole queue of large ones.
 	turnBytes = 2 << 20
+
+	// statusHeld never reaches the guest. The request is tried again after holdTime.
+	statusHeld = 0xff
+	holdTime   = 250 * time.Millisecond
 )
 
 // Disk is what a device stores to. The device passes only whole blocks that
 // lie within the disk. The buffers are guest memory.
+//
+// A write or a flush that fails with ENOSPC or EDQUOT is made again until there is room,
+// and the guest waits. An error would leave its file system damaged or read-only.
 type Disk interface {
 	ReadAt(bufs [][]byte, offset int64) error
 	WriteAt(bufs [][]byte, offset int64) error
@@ -68,6 +77,8 @@ type Config struct {
 	ReadOnly  bool
 	// BytesPerSecond and OpsPerSecond limit the guest. Zero means no limit.
 	BytesPerSecond, OpsPerSecond int64
+	// Held, if set, hears when the guest starts and stops waiting for room.
+	Held func(bool)
 }
 
 type device struct {
@@ -75,6 +86,8 @@ type device struct {
 	link    *virtio.Link
 	limiter ratelimit.Limiter
 	wake    func()
+	held    bool
+	retry   *time.Timer
 }
 
 // New returns a block device.
@@ -120,7 +133,20 @@ func (d *device) Attach(link *virtio.Link) {
 	d.wake = func() { link.Kick(0) }
 }
 
-func (d *device) Reset() {}
+func (d *device) Reset() { d.setHeld(false) }
+
+func (d *device) setHeld(held bool) {
+	if d.retry != nil {
+		d.retry.Stop()
+	}
+	if d.retry = nil; held {
+		d.retry = time.AfterFunc(holdTime, d.wake)
+	}
+	if held != d.held && d.Held != nil {
+		d.Held(held)
+	}
+	d.held = held
+}
 
 func (d *device) Notify(int) error {
 	q := d.link.Queue(0)
@@ -149,6 +175,10 @@ func (d *device) Notify(int) error {
 		}
 
 		status, written := d.serve(kind, binary.LittleEndian.Uint64(header[8:]), chain)
+		if d.setHeld(status == statusHeld); d.held {
+			q.Unpop(1)
+			break
+		}
 		last[len(last)-1] = status
 		// The length counts from the first byte, so the status after a gap is left out.
 		if written == room-1 {
@@ -174,12 +204,18 @@ func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status 
 	case typeOut:
 		n := chain.Readable.Len()
 		offset, ok := d.locate(sector, int64(n))
-		if !ok || n > maxTransfer || d.ReadOnly || !d.worked("write", d.Disk.WriteAt(chain.Readable, offset)) {
+		if !ok || n > maxTransfer || d.ReadOnly {
 			return statusIOErr, 0
 		}
-		return statusOf(!d.writesThrough() || d.worked("flush", d.Disk.Flush())), 0
+		if status = d.stored("write", d.Disk.WriteAt(chain.Readable, offset)); status != statusOK || !d.writesThrough() {
+			return status, 0
+		}
+		return d.stored("flush", d.Disk.Flush()), 0
 	case typeFlush:
-		return statusOf(d.ReadOnly || d.worked("flush", d.Disk.Flush())), 0
+		if d.ReadOnly {
+			return statusOK, 0
+		}
+		return d.stored("flush", d.Disk.Flush()), 0
 	case typeDiscard:
 		return d.discard(chain.Readable), 0
 	}
@@ -215,6 +251,13 @@ func (d *device) worked(action string, err error) bool {
 		d.link.Report(fmt.Errorf("%s: %w", action, err))
 	}
 	return err == nil
+}
+
+func (d *device) stored(action string, err error) byte {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		return statusHeld
+	}
+	return statusOf(d.worked(action, err))
 }
 
 func statusOf(ok bool) byte {

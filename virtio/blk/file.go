@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/iov"
+	"github.com/bulkhead-vm/bulkhead/internal/layer"
 )
 
 type fileDisk struct {
@@ -25,7 +26,7 @@ func (d *fileDisk) WriteAt(bufs [][]byte, offset int64) error {
 	return iov.All(bufs).WriteAt(d.fd, offset)
 }
 
-func (d *fileDisk) Flush() error { return unix.Fdatasync(d.fd) }
+func (d *fileDisk) Flush() error { return layer.Sync(d.fd) }
 
 func (d *fileDisk) Discard(offset, length int64) error {
 	err := unix.Fallocate(d.fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length)
