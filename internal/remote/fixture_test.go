@@ -32,6 +32,10 @@ func newHost(t *testing.T, c Config) *host {
 	local, err := store.Open(t.TempDir(), "")
 	require.NoError(t, err)
 	c.Timeout, c.Check = 5*time.Minute, func(*store.Manifest) error { return nil }
+	if c.KeyFile == "" {
+		c.KeyFile = local.Path("remote.key")
+		require.NoError(t, os.WriteFile(c.KeyFile, []byte(strings.Repeat("5a", keyBytes)), 0o600))
+	}
 	shelf, err := Open(local, c)
 	require.NoError(t, err)
 	t.Cleanup(func() { shelf.Close(); require.NoError(t, local.Close(true)) })
@@ -188,13 +192,18 @@ func (h *host) content(key string) string {
 	r, err := h.raw.get(h.t.Context(), key)
 	require.NoError(h.t, err)
 	defer r.Close()
-	data, err := io.ReadAll(r)
+	plain, err := h.sealer.Load().open(r, key)
+	require.NoError(h.t, err)
+	data, err := io.ReadAll(plain)
 	require.NoError(h.t, err)
 	return string(data)
 }
 
 func (h *host) overwrite(key, data string) {
-	require.NoError(h.t, h.raw.put(h.t.Context(), key, io.NewSectionReader(strings.NewReader(data), 0, int64(len(data))), false))
+	require.NoError(h.t, h.writeLarge(h.t.Context(), key, func(w io.Writer) error {
+		_, err := io.WriteString(w, data)
+		return err
+	}))
 }
 
 func (h *host) requireEmpty() {

@@ -26,9 +26,7 @@ func (f folder) with(ctx context.Context, use func(*os.Root) error) error {
 	}
 	root, err := os.OpenRoot(string(f))
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = os.MkdirAll(string(f), 0o700); err == nil {
-			root, err = os.OpenRoot(string(f))
-		}
+		return fmt.Errorf("%w: %w", errAbsent, err)
 	}
 	if err != nil {
 		return err
@@ -184,6 +182,8 @@ func walk(ctx context.Context, root *os.Root, top, below string, visit func(stri
 	}
 	return err
 }
+
+func (f folder) prepare() error { return os.MkdirAll(string(f), 0o700) }
 
 func (folder) close() {}
 

@@ -42,7 +42,8 @@ func TestEmulatedProcessCountsOnAcrossHosts(t *testing.T) {
 func onHost(t *testing.T, role, share string) {
 	ctx, note := t.Context(), filepath.Join(share, "note")
 	engine, err := bulkhead.Open(bulkhead.Config{
-		StateDir: "/scratch/state", AssetsDir: "../../out/lib/bulkhead", Remote: filepath.Join(share, "store"), Spares: -1, Timeout: 5 * time.Minute,
+		StateDir: "/scratch/state", AssetsDir: "../../out/lib/bulkhead", Spares: -1, Timeout: 5 * time.Minute,
+		Remote: filepath.Join(share, "store"), RemoteKeyFile: filepath.Join(share, "key"),
 	})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, engine.Close()) }()

@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -34,18 +35,36 @@ type objects interface {
 	remove(ctx context.Context, key string) error
 	// list visits every object below a folder, by its key from there.
 	list(ctx context.Context, folder string, visit func(key string, modified time.Time) error) error
+	// prepare makes the place where objects go, if that is for its user to do.
+	prepare() error
 	close()
 }
 
-func (s *Shelf) read(ctx context.Context, key string, body any) error {
+func (s *Shelf) readPlain(ctx context.Context, key string) ([]byte, error) {
 	r, err := s.objects.get(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	defer r.Close()
+	return io.ReadAll(io.LimitReader(r, maxRecord+maxRecord/64))
+}
+
+func (s *Shelf) writePlain(ctx context.Context, key string, data []byte, ifAbsent bool) error {
+	return s.objects.put(ctx, key, io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data))), ifAbsent)
+}
+
+// read reads a sealed record.
+func (s *Shelf) read(ctx context.Context, key string, body any) error {
+	data, err := s.readPlain(ctx, key)
 	if err != nil {
 		return err
 	}
-	defer r.Close()
-	data, err := io.ReadAll(io.LimitReader(r, maxRecord))
+	plain, err := s.sealer.Load().open(bytes.NewReader(data), key)
+	if err == nil {
+		data, err = io.ReadAll(plain)
+	}
 	if err != nil {
-		return err
+		return fmt.Errorf("%s in the remote store is %w", key, err)
 	}
 	if err := store.DecodeRecord(data, body); err != nil {
 		return fmt.Errorf("%s in the remote store %w", key, err)
@@ -61,7 +80,33 @@ func (s *Shelf) write(ctx context.Context, key string, body any, ifAbsent bool) 
 	if len(data) > maxRecord {
 		return fmt.Errorf("the record takes %d bytes, and the remote store's limit is %d", len(data), maxRecord)
 	}
-	return s.objects.put(ctx, key, io.NewSectionReader(strings.NewReader(string(data)), 0, int64(len(data))), ifAbsent)
+	var sealed bytes.Buffer
+	err = s.sealer.Load().seal(&sealed, key, func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return s.writePlain(ctx, key, sealed.Bytes(), ifAbsent)
+}
+
+// writeLarge seals what fill writes by way of a file, which has a length and can be sent
+// again after a failure.
+func (s *Shelf) writeLarge(ctx context.Context, key string, fill func(io.Writer) error) error {
+	sealed, err := s.local.NewScratch()
+	if err != nil {
+		return err
+	}
+	defer sealed.Close()
+	if err := s.sealer.Load().seal(sealed, key, fill); err != nil {
+		return err
+	}
+	size, err := sealed.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return err
+	}
+	return s.objects.put(ctx, key, io.NewSectionReader(sealed, 0, size), false)
 }
 
 // listed is an object whose key, from the folder that was listed, is made of names
@@ -91,44 +136,4 @@ func (s *Shelf) list(ctx context.Context, folder string, depth int) (all []liste
 		return nil, fmt.Errorf("list %s in the remote store: %w", folder, err)
 	}
 	return all, nil
-}
-
-// identify returns the store's identity, which tells it from one that is mounted
-// or configured in its place. The first call also tries its conditional put.
-func (s *Shelf) identify(ctx context.Context) (string, error) {
-	if s.objects == nil {
-		return "", ErrNoRemote
-	}
-	var identity struct {
-		ID string `json:"id"`
-	}
-	err := s.probe(ctx)
-	if err == nil {
-		err = s.read(ctx, identityKey, &identity)
-	}
-	if errors.Is(err, errAbsent) {
-		identity.ID = store.NewID()
-		if err = s.write(ctx, identityKey, identity, true); errors.Is(err, errPresent) {
-			err = s.read(ctx, identityKey, &identity)
-		}
-	}
-	if err != nil {
-		return "", fmt.Errorf("the remote store: %w", err)
-	}
-	return identity.ID, nil
-}
-
-func (s *Shelf) probe(ctx context.Context) error {
-	if s.probed.Load() {
-		return nil
-	}
-	for range 2 {
-		if err := s.write(ctx, probeKey, store.NewID(), true); errors.Is(err, errPresent) {
-			s.probed.Store(true)
-			return nil
-		} else if err != nil {
-			return err
-		}
-	}
-	return fmt.Errorf("it ignores If-None-Match on a PUT, so two hosts could run one sandbox: %w", errors.ErrUnsupported)
 }

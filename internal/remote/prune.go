@@ -18,7 +18,9 @@ const abandoned = 7 * 24 * time.Hour
 // condemned. Prune condemns a copy, and then removes it only if no notice or
 // manifest has it. Each writes before it reads, so at least one sees the other.
 func (s *Shelf) Prune(ctx context.Context) (removed int, err error) {
-	if _, err := s.identify(ctx); err != nil {
+	if _, err := s.identify(ctx, false); errors.Is(err, errUnmade) {
+		return 0, nil
+	} else if err != nil {
 		return 0, err
 	}
 	layers, err := s.list(ctx, layersDir, 2)

@@ -124,6 +124,7 @@ func TestOfferedCopyNeedsItsOwnStore(t *testing.T) {
 func TestFolderIsNeverLeft(t *testing.T) {
 	dir, outside := t.TempDir(), t.TempDir()
 	h := newHost(t, Config{Location: dir})
+	require.NoError(t, h.Ping(t.Context()))
 	require.NoError(t, os.Symlink(outside, filepath.Join(dir, layersDir)))
 	h.suspend("box", "text")
 	require.Error(t, h.Send(t.Context(), "box"))
@@ -178,7 +179,7 @@ func TestS3RepliesAreBounded(t *testing.T) {
 			_, err = io.WriteString(w, strings.Repeat("x", 1<<16))
 		}
 	}))
-	_, err := h.List(t.Context())
+	_, err := h.list(t.Context(), sandboxesDir, 2)
 	require.ErrorAs(t, err, new(*http.MaxBytesError))
 	err = h.Ping(t.Context())
 	require.ErrorContains(t, err, "403 AccessDenied")

@@ -199,3 +199,5 @@ func (b *bucket) list(ctx context.Context, folder string, visit func(string, tim
 }
 
 func (b *bucket) close() { b.transport.CloseIdleConnections() }
+
+func (*bucket) prepare() error { return nil }

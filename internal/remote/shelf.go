@@ -2,8 +2,9 @@
 // or in a folder or an S3 store that several hosts share. docs/remote.md gives the
 // layout, and why no crash or race makes two owners or none.
 //
-// The remote store is trusted to keep objects and to honour a conditional put. All
-// that is read from it is bounded and checked, and none of it names a local file.
+// The remote store is trusted to keep objects and to honour a conditional put, but not
+// to read or write them: each is sealed under a key that only the hosts have. All that is
+// read from it is bounded and checked even so, and none of it names a local file.
 package remote
 
 import (
@@ -25,6 +26,9 @@ import (
 const (
 	identityKey  = "store"
 	probeKey     = "probe"
+	checkKey     = "key-check"
+	sealedKey    = "sealed"    // once nothing is left of format 1
+	sharedDir    = "shared"    // NAME
 	sandboxesDir = "sandboxes" // ID/GENERATION
 	logsDir      = "logs"      // ID/GENERATION.N
 	layersDir    = "layers"    // KEY/COPY
@@ -51,6 +55,8 @@ type Config struct {
 	// Location is a folder or an s3:// address, or empty for none.
 	Location                           string
 	AccessKey, SecretKey, SessionToken string
+	// KeyFile holds the key that the hosts share. The default is remote.key in the state folder.
+	KeyFile string
 	// Timeout is how long an S3 store may stay silent.
 	Timeout time.Duration
 	// Check refuses a manifest whose shape or settings are out of bounds.
@@ -63,17 +69,22 @@ type Shelf struct {
 	objects objects // nil without a remote store
 	check   func(*store.Manifest) error
 	probed  atomic.Bool
+
+	location, keyFile string
+	meeting           chan struct{}          // held through a first use of the store
+	sealer            atomic.Pointer[sealer] // once it has been identified
 }
 
 // Open checks c. It does not reach for the remote store.
 func Open(local *store.Store, c Config) (_ *Shelf, err error) {
-	s := &Shelf{local: local, check: c.Check}
+	s := &Shelf{local: local, check: c.Check, keyFile: cmp.Or(c.KeyFile, local.Path("remote.key")), meeting: make(chan struct{}, 1)}
 	if strings.Contains(c.Location, "://") || strings.HasPrefix(c.Location, "s3:") {
 		s.objects, err = openBucket(&c)
 	} else if c.Location != "" {
 		c.Location, err = filepath.Abs(c.Location)
 		s.objects = folder(c.Location)
 	}
+	s.location = c.Location
 	return s, err
 }
 
@@ -86,7 +97,7 @@ func (s *Shelf) Close() {
 
 // Ping returns why the remote store cannot be used, or nil.
 func (s *Shelf) Ping(ctx context.Context) error {
-	_, err := s.identify(ctx)
+	_, err := s.identify(ctx, true)
 	return err
 }
 
@@ -188,19 +199,15 @@ func (s *Shelf) hold(ctx context.Context, id string) (_ *Entry, err error) {
 }
 
 func (s *Shelf) checkOffer(ctx context.Context, e *Entry) error {
-	identity, err := s.identify(ctx)
-	if errors.Is(err, ErrNoRemote) || err == nil && identity != e.offer.Store {
+	identity, err := s.identify(ctx, false)
+	if errors.Is(err, ErrNoRemote) || errors.Is(err, errUnmade) || errors.Is(err, errStrange) || err == nil && identity != e.offer.Store {
 		return fmt.Errorf("%q: %w: it was offered to other hosts through a remote store that is not set here", e.id, store.ErrBusy)
 	}
 	return err
 }
 
 func (s *Shelf) findRemote(ctx context.Context, id string) (*Entry, error) {
-	var generations []listed
-	var err error
-	if s.objects != nil {
-		generations, err = s.list(ctx, path.Join(sandboxesDir, id), 1)
-	}
+	generations, err := s.listSandboxes(ctx, path.Join(sandboxesDir, id), 1)
 	// All but one have been claimed, and are yet to be removed.
 	for _, g := range generations {
 		e, owner, failure := s.readPublished(ctx, id, g.names[0])
@@ -212,6 +219,16 @@ func (s *Shelf) findRemote(ctx context.Context, id string) (*Entry, error) {
 		}
 	}
 	return nil, fmt.Errorf("%q: %w", id, cmp.Or(err, store.ErrNotFound))
+}
+
+// listSandboxes is list, and finds none where there is no store.
+func (s *Shelf) listSandboxes(ctx context.Context, folder string, depth int) ([]listed, error) {
+	if _, err := s.identify(ctx, false); errors.Is(err, ErrNoRemote) || errors.Is(err, errUnmade) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return s.list(ctx, folder, depth)
 }
 
 // readPublished reads one generation, and who has claimed it, if anyone has.
@@ -248,10 +265,7 @@ func (s *Shelf) List(ctx context.Context) (map[string][]string, error) {
 	for _, id := range ids {
 		all[id] = []string{""}
 	}
-	if s.objects == nil {
-		return all, err
-	}
-	found, failure := s.list(ctx, sandboxesDir, 2)
+	found, failure := s.listSandboxes(ctx, sandboxesDir, 2)
 	for _, o := range found {
 		all[o.names[0]] = append(all[o.names[0]], o.names[1])
 	}

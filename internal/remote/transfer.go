@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -57,7 +58,7 @@ func (s *Shelf) Send(ctx context.Context, id string) error {
 // publish uploads the layers, and then the manifest. Until the last step the
 // local copy can be resumed without the remote store.
 func (s *Shelf) publish(ctx context.Context, e *Entry, parts []store.Part) error {
-	identity, err := s.identify(ctx)
+	identity, err := s.identify(ctx, true)
 	if err != nil {
 		return err
 	}
@@ -109,31 +110,20 @@ func (s *Shelf) upload(ctx context.Context, id string, p store.Part) (string, er
 		}
 	}
 
-	// A file has a length, and can be sent again after a failure.
-	packed, err := s.local.NewScratch()
-	if err != nil {
-		return "", err
-	}
-	defer packed.Close()
-	encoder, err := zstd.NewWriter(packed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(window), zstd.WithEncoderConcurrency(2))
-	if err != nil {
-		return "", err
-	}
-	err = s.local.Export(id, p, writerFunc(func(p []byte) (int, error) {
-		if ctx.Err() != nil {
-			return 0, context.Cause(ctx)
-		}
-		return encoder.Write(p)
-	}))
-	if err := errors.Join(err, encoder.Close()); err != nil {
-		return "", err
-	}
-	size, err := packed.Seek(0, io.SeekCurrent)
-	if err != nil {
-		return "", err
-	}
 	name := store.NewID()
-	return name, s.objects.put(ctx, path.Join(layersDir, p.Key, name), io.NewSectionReader(packed, 0, size), false)
+	return name, s.writeLarge(ctx, path.Join(layersDir, p.Key, name), func(packed io.Writer) error {
+		encoder, err := zstd.NewWriter(packed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(window), zstd.WithEncoderConcurrency(2))
+		if err != nil {
+			return err
+		}
+		err = s.local.Export(id, p, writerFunc(func(p []byte) (int, error) {
+			if ctx.Err() != nil {
+				return 0, context.Cause(ctx)
+			}
+			return encoder.Write(p)
+		}))
+		return errors.Join(err, encoder.Close())
+	})
 }
 
 type writerFunc func([]byte) (int, error)
@@ -142,7 +132,7 @@ func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
 
 // fetch gives e a local copy, and locks that.
 func (s *Shelf) fetch(ctx context.Context, e *Entry) error {
-	identity, err := s.identify(ctx)
+	identity, err := s.identify(ctx, true)
 	if err != nil {
 		return err
 	}
@@ -174,7 +164,10 @@ func (s *Shelf) download(ctx context.Context, key string, size int64) (io.ReadCl
 	}
 	u := &unpacker{body: body}
 	// Frames that hold nothing could otherwise go on for ever.
-	source := io.LimitReader(readerFunc(u.readBody), size+size/64+4096)
+	source, err := s.sealer.Load().open(io.LimitReader(readerFunc(u.readBody), size+size/64+4096), key)
+	if err != nil {
+		return nil, errors.Join(cmp.Or(u.failure, err), body.Close())
+	}
 	if u.decoder, err = zstd.NewReader(source, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window)); err != nil {
 		return nil, errors.Join(err, body.Close())
 	}

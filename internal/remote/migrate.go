@@ -1,0 +1,69 @@
+package remote
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"path"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// migrate seals in place all that format 1 left plain. It can be cut off and run again, and
+// by two hosts at once: a late one can only put back a manifest or a change whose claim is
+// still in the log, or a layer, and Prune removes those.
+func (s *Shelf) migrate(ctx context.Context, found identity) error {
+	var done bool
+	if err := s.read(ctx, sealedKey, &done); !errors.Is(err, errAbsent) {
+		return err
+	}
+	// From here on, the first release refuses to add to the store.
+	if found.Format < storeFormat {
+		if err := s.writeIdentity(ctx, found.ID, false); err != nil {
+			return err
+		}
+	}
+	for _, dir := range []string{layersDir, condemnedDir, uploadsDir, logsDir, sandboxesDir} {
+		var keys []string
+		err := s.objects.list(ctx, dir, func(key string, _ time.Time) error {
+			if keys = append(keys, path.Join(dir, key)); len(keys) > maxListed {
+				return errTooMany
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		var group errgroup.Group
+		group.SetLimit(4)
+		for _, key := range keys {
+			group.Go(func() error { return s.sealInPlace(ctx, key) })
+		}
+		if err := group.Wait(); err != nil {
+			return err
+		}
+	}
+	return s.write(ctx, sealedKey, true, false)
+}
+
+func (s *Shelf) sealInPlace(ctx context.Context, key string) error {
+	body, err := s.objects.get(ctx, key)
+	if errors.Is(err, errAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer body.Close()
+	plain := bufio.NewReader(body)
+	if head, err := plain.Peek(len(sealMagic)); string(head) == sealMagic {
+		return nil
+	} else if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	return s.writeLarge(ctx, key, func(w io.Writer) error {
+		_, err := io.Copy(w, plain)
+		return err
+	})
+}
