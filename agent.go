@@ -16,7 +16,23 @@ func (s *Sandbox) open(ctx context.Context, request *protocol.Request) (*machine
 	if err != nil {
 		return nil, err
 	}
-	return r.Open(ctx, request)
+	if request.Op == protocol.OpStart {
+		if err := r.CheckRoot(); err != nil {
+			return nil, err
+		}
+	}
+	// A process is free to be slow over its input.
+	return r.Open(ctx, request, func() bool { return request.Op == protocol.OpInput || r.Held() })
+}
+
+// blameRoot gives the likely cause of a command's failure, if its root has been changed.
+func (s *Sandbox) blameRoot(failure error) error {
+	if r, _ := s.in("", alive...); failure != nil && r != nil {
+		if err := r.CheckRoot(); err != nil {
+			return fmt.Errorf("the command failed (%s): %w", failure.Error(), err)
+		}
+	}
+	return failure
 }
 
 // stream is open, and waits for the first reply.

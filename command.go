@@ -223,7 +223,7 @@ func (c *Cmd) receive() error {
 	} else if err != nil {
 		return c.call.Explain(err)
 	}
-	return exitError(exit)
+	return c.box.blameRoot(exitError(exit))
 }
 
 // supervise decides how the command ends. It never waits long for a writer or a

@@ -42,6 +42,13 @@ type Config struct {
 	// NoCoreScheduling lets a sandbox share a core's threads with other processes. By
 	// default it never does, on a host that has SMT and whose kernel can prevent it.
 	NoCoreScheduling bool
+	// MemoryLimit bounds the host's memory that all sandboxes below CgroupParent take
+	// together, whichever engine has them. By default a bound that is there stays, and a
+	// new one leaves the host a tenth of its memory, or 512 MiB if that is more.
+	MemoryLimit int64
+	// DiskReserve is the free space in StateDir below which no sandbox, volume or image is
+	// added. The default is a twentieth of the file system, up to 4 GiB. A negative number means none.
+	DiskReserve int64
 	// CPUModel is the default for [Spec.CPUModel].
 	CPUModel string
 	// FirstID and IDs give the range of user and group ids for jails. No account
@@ -57,16 +64,22 @@ type Config struct {
 
 	// Durable makes sandboxes outlive the engine and its process. [Open] adopts
 	// them with their settings, policies and secrets; until then they have no
-	// network. A state folder has one durable engine at a time.
+	// network. A sandbox's disk outlives its VMM and the host too, for [Sandbox.Restart].
+	// A state folder has one durable engine at a time.
 	Durable bool
 	// Events is for the sandboxes that have no [Spec.Events], such as those that
 	// were adopted.
 	Events func(Event)
+	// Notices hears of what happens to sandboxes by itself. It must return promptly.
+	Notices func(Notice)
 
 	// Remote is where suspended sandboxes go, so that any host can resume them: a
 	// folder, or s3://bucket/prefix?endpoint=URL&region=R. By default they stay in
 	// the state folder.
 	Remote string
+	// RemoteKeyFile holds the key under which the remote store is encrypted, which all its
+	// hosts need. The first to use the store makes it. The default is remote.key in StateDir.
+	RemoteKeyFile string
 	// RemoteCredentials sign the requests to an S3 store. Without them they are anonymous.
 	RemoteCredentials RemoteCredentials
 
@@ -115,6 +128,9 @@ func DefaultAssetsDir() string {
 func (c Config) withDefaults() (_ Config, err error) {
 	if c.Spares > maxSpares {
 		return c, fmt.Errorf("%w number of spares %d: the limit is %d", ErrInvalid, c.Spares, maxSpares)
+	}
+	if c.MemoryLimit < 0 || c.MemoryLimit > 0 && (c.MemoryLimit < minMemory || c.NoCgroups) {
+		return c, fmt.Errorf("%w memory limit of %d bytes: it is at least %d MiB, and needs cgroups", ErrInvalid, c.MemoryLimit, minMemory>>20)
 	}
 	if c.Timeout < 0 {
 		return c, fmt.Errorf("%w timeout %v", ErrInvalid, c.Timeout)

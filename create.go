@@ -25,6 +25,9 @@ func (e *Engine) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 	if _, err := e.machines(); err != nil {
 		return nil, err
 	}
+	if err := e.checkRoom(); err != nil {
+		return nil, err
+	}
 	if spec.Snapshot != "" {
 		return e.createFromSnapshot(ctx, &spec, policy)
 	}
@@ -126,6 +129,7 @@ func (e *Engine) createFromSnapshot(ctx context.Context, spec *Spec, policy *com
 	if box, err = box.launch(ctx, from, nil); err != nil {
 		return nil, fmt.Errorf("restore snapshot %q: %w", spec.Snapshot, err)
 	}
+	box.warnOfSecrets()
 	return box, nil
 }
 

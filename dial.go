@@ -55,9 +55,10 @@ func (s *Sandbox) dial(ctx context.Context, network, address string) (net.Conn, 
 		return nil, err
 	}
 	if err := call.Release(); err != nil {
+		_ = call.Close()
 		return nil, err
 	}
-	return &guestConn{reader: call.Rest(), socket: call.Stream.File, remote: guestAddr(address)}, nil
+	return &guestConn{reader: call.Rest(), socket: call.Stream.File, call: call, remote: guestAddr(address)}, nil
 }
 
 type guestAddr string
@@ -67,6 +68,7 @@ func (a guestAddr) String() string { return string(a) }
 
 type guestConn struct {
 	socket *os.File
+	call   io.Closer
 	remote guestAddr
 
 	mu     sync.Mutex
@@ -109,7 +111,7 @@ func (c *guestConn) CloseWrite() error {
 	return os.NewSyscallError("shutdown", err)
 }
 
-func (c *guestConn) Close() error                       { return c.wrap("close", c.socket.Close()) }
+func (c *guestConn) Close() error                       { return c.wrap("close", c.call.Close()) }
 func (c *guestConn) LocalAddr() net.Addr                { return guestAddr("localhost:0") }
 func (c *guestConn) RemoteAddr() net.Addr               { return c.remote }
 func (c *guestConn) SetDeadline(t time.Time) error      { return c.socket.SetDeadline(t) }

@@ -1,22 +1,12 @@
 package bulkhead
 
 import (
-	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
-	"slices"
-	"strings"
-	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
-
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
@@ -49,38 +39,89 @@ type keptSecret struct {
 	Unscrubbed bool      `json:"unscrubbed,omitempty"`
 }
 
-// persist records a sandbox as it is about to be, if its engine is durable.
+// persist records a sandbox as it is about to be, if its engine is durable. Without a run
+// it is suspended. The caller has the turn.
 func (s *Sandbox) persist(saved settings, policy *compiledPolicy, r *run, paused bool) error {
 	dir := s.engine.liveDir
 	if dir == "" {
 		return nil
 	}
-	record := liveRecord{Settings: saved, Shape: s.shape}
+	record := s.liveRecord(saved, policy)
+	if r == nil {
+		return s.commit(record, nil)
+	}
+	if r.Record().Door == "" {
+		if err := r.Detach(filepath.Join(dir, store.NewID()+doorSuffix)); err != nil {
+			return err
+		}
+	}
+	record.Machine = r.Record()
+	record.Machine.Paused = paused
+	return s.commit(record, &keptRecord{Settings: saved, Shape: s.shape, Disk: r.KeptDisk()})
+}
+
+// persistEnded is persist for a sandbox that has ended, and has that disk.
+func (s *Sandbox) persistEnded(saved settings, policy *compiledPolicy, disk string, cause error) error {
+	if s.engine.liveDir == "" {
+		return nil
+	}
+	kept := &keptRecord{Settings: saved, Shape: s.shape, Disk: disk}
+	kept.setCause(cause)
+	// The other way round, a crash would leave what reads as the host's own.
+	if err := s.keep(kept); err != nil {
+		return err
+	}
+	return s.setLive(s.liveRecord(saved, policy))
+}
+
+// recordEnd is persistEnded with the settings and the cause as they are.
+func (s *Sandbox) recordEnd(disk string) {
+	s.mu.Lock()
+	saved, policy, cause := s.settings, s.policy, s.failure()
+	s.mu.Unlock()
+	if err := s.persistEnded(saved, policy, disk, cause); err != nil {
+		s.engine.config.Logger.Warn("could not record why a sandbox ended", "sandbox", s.id, "error", err)
+	}
+}
+
+func (s *Sandbox) liveRecord(saved settings, policy *compiledPolicy) *liveRecord {
+	record := &liveRecord{Settings: saved, Shape: s.shape}
 	if policy != nil {
 		for _, secret := range policy.secrets {
 			record.Secrets = append(record.Secrets, keptSecret{secret.Name, []byte(secret.Value), secret.Hosts, secret.Headers, secret.Expires, secret.Unscrubbed})
 		}
 	}
-	if r != nil {
-		if r.Record().Door == "" {
-			if err := r.Detach(filepath.Join(dir, store.NewID()+doorSuffix)); err != nil {
-				return err
-			}
+	return record
+}
+
+// commit writes both records or neither. A kept one with no live one beside it means that the
+// host went down, so it is the last to come and the first to go.
+func (s *Sandbox) commit(live *liveRecord, kept *keptRecord) error {
+	if kept == nil {
+		if err := s.keep(nil); err != nil {
+			return err
 		}
-		record.Machine = r.Record()
-		record.Machine.Paused = paused
-	} else if record.Secrets == nil {
-		return s.forget()
+		return s.setLive(live)
 	}
-	data, err := store.EncodeRecord(record)
-	if err != nil {
+	before := &liveRecord{}
+	_ = store.ReadRecord(s.livePath(), before) // there may be none
+	if err := s.setLive(live); err != nil {
 		return err
 	}
-	path := filepath.Join(dir, s.id)
-	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
-		return errors.Join(err, os.Remove(path+".new"))
+	if err := s.keep(kept); err != nil {
+		return errors.Join(err, s.setLive(before))
 	}
-	return os.Rename(path+".new", path+recordSuffix)
+	return nil
+}
+
+func (s *Sandbox) livePath() string { return filepath.Join(s.engine.liveDir, s.id+recordSuffix) }
+
+// setLive removes a record that says nothing that the state folder does not.
+func (s *Sandbox) setLive(record *liveRecord) error {
+	if record.Machine == nil && record.Secrets == nil {
+		return removeIfThere(s.livePath())
+	}
+	return writeLive(s.livePath(), record)
 }
 
 // record is persist with the settings and the policy as they are.
@@ -95,10 +136,7 @@ func (s *Sandbox) forget() error {
 	if s.engine.liveDir == "" {
 		return nil
 	}
-	if err := os.Remove(filepath.Join(s.engine.liveDir, s.id+recordSuffix)); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return s.commit(&liveRecord{}, nil)
 }
 
 // checkSettled refuses a stored sandbox that a durable engine was suspending or
@@ -107,7 +145,7 @@ func (s *Sandbox) checkSettled() error {
 	if s.engine.liveDir != "" {
 		return nil
 	}
-	name, err := folderIdentity(s.engine.store.Path())
+	name, _, err := s.engine.liveName()
 	if err != nil {
 		return err
 	}
@@ -130,153 +168,19 @@ func (s *Sandbox) leave() error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 	r, _ := s.in("", anyOpen...)
-	if s.enter(Closed, nil); r == nil {
-		return nil
+	if r != nil {
+		if r.Leave(); !r.Left() {
+			<-r.Done()
+			s.recordEnd(r.KeptDisk())
+		}
 	}
-	if r.Leave(); !r.Left() {
-		return errors.Join(s.forget(), r.close()) // it had ended
+	s.enter(Closed, nil)
+	if r == nil {
+		return nil
 	}
 	return r.close()
 }
 
-// adoptAll takes over what the last durable engine left, and removes the rest.
-func (e *Engine) adoptAll() error {
-	name, err := folderIdentity(e.store.Path())
-	if err != nil {
-		return err
-	}
-	// The durable engines of other state folders make cgroups in the same parent.
-	e.store.Owner, e.liveDir = durableOwner+"-"+name, filepath.Join(liveRoot, name)
-	if err := os.MkdirAll(e.liveDir, 0o700); err != nil {
-		return err
-	}
-	entries, err := os.ReadDir(e.liveDir)
-	if err != nil {
-		return err
-	}
-	// All are read first, so that an older release touches nothing of a newer one's.
-	records := map[string]*liveRecord{}
-	for _, entry := range entries {
-		if id, ok := strings.CutSuffix(entry.Name(), recordSuffix); ok {
-			records[id] = &liveRecord{}
-			err := store.ReadRecord(filepath.Join(e.liveDir, entry.Name()), records[id])
-			if err == nil && records[id].Machine != nil {
-				err = records[id].Machine.Check()
-			}
-			if err != nil {
-				return fmt.Errorf("the record of a sandbox in %s: %w", e.liveDir, err)
-			}
-		}
-	}
-	// Nothing is touched unless this engine could keep it all.
-	stored, err := e.store.List(store.Suspended)
-	for _, record := range records {
-		if err == nil && record.Machine != nil {
-			if _, err = e.machines(); err == nil && record.Shape.Network {
-				err = e.openNetworks()
-			}
-		}
-	}
-	if err != nil {
-		return err
-	}
-
-	var mu sync.Mutex
-	keep := map[string]bool{} // doors and cgroups
-	var group errgroup.Group
-	group.SetLimit(4 * parallelism())
-	for id, record := range records {
-		group.Go(func() error {
-			if e.adopt(id, record, slices.Contains(stored, id)) {
-				mu.Lock()
-				defer mu.Unlock()
-				keep[record.Machine.Door], keep[record.Machine.Group] = true, true
-			}
-			return nil
-		})
-	}
-	_ = group.Wait() // none fails
-	for _, entry := range entries {
-		// What stays is tried again by the next engine.
-		if path := filepath.Join(e.liveDir, entry.Name()); strings.HasSuffix(path, doorSuffix) && !keep[path] {
-			_ = machine.Dismiss(path)
-		} else if strings.HasSuffix(path, ".new") {
-			_ = os.Remove(path)
-		}
-	}
-	parents, err := e.store.Notes()
-	if err := errors.Join(err, e.store.Settle(), machine.ReclaimGroups(e.store.Owner, parents, keep)); err != nil {
-		e.config.Logger.Warn("could not reclaim all that an earlier process left", "error", err)
-	}
-	return nil
-}
-
-// folderIdentity is the same by any path to a folder, and differs for a copy of it
-// or a new one in its place. It need not outlast a boot.
-func folderIdentity(path string) (string, error) {
-	var s unix.Statx_t
-	if err := unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_INO|unix.STATX_BTIME, &s); err != nil {
-		return "", &os.PathError{Op: "statx", Path: path, Err: err}
-	}
-	return fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, s.Dev_major, s.Dev_minor, s.Ino, s.Btime.Sec, s.Btime.Nsec))), nil
-}
-
-// adopt reports whether it has taken over the record's machine. stored says that
-// the state folder has the sandbox as suspended.
-func (e *Engine) adopt(id string, record *liveRecord, stored bool) bool {
-	var policy *compiledPolicy
-	var err error
-	if record.Settings.Policy != nil {
-		p := e.newSandbox(id, store.Shape{}, record.Settings).Policy()
-		for _, k := range record.Secrets {
-			p.Secrets = append(p.Secrets, Secret{
-				Name: k.Name, Value: string(k.Value), Hosts: k.Hosts, Headers: k.Headers, Expires: k.Expires,
-				// The first release recorded values that are too short to scrub.
-				Unscrubbed: k.Unscrubbed || len(k.Value) < gateway.MinScrubBytes,
-			})
-		}
-		policy, err = compilePolicy(p)
-	}
-	box := e.newSandbox(id, record.Shape, record.Settings)
-	box.policy = policy
-	// A sandbox that is both stored and running was half way from one to the
-	// other, and nobody has been told that it runs.
-	if record.Machine == nil || stored {
-		if !stored {
-			box.generation = unread
-		}
-		box.register(Suspended, nil)
-		if err := errors.Join(err, box.record(nil, false)); err != nil {
-			e.config.Logger.Error("could not keep a suspended sandbox's secrets", "sandbox", id, "error", err)
-		}
-		if stored {
-			// With its context ended this reads only the state folder.
-			ctx, cancel := context.WithCancel(context.Background())
-			cancel()
-			_ = box.refresh(ctx) // if it is gone, so is its handle
-		}
-		return false
-	}
-
-	var r *run
-	if err == nil {
-		r, err = box.rejoin(record.Machine)
-	}
-	if err != nil {
-		e.config.Logger.Error("a sandbox was lost while no engine had it", "sandbox", id, "error", errors.Join(err, box.forget()))
-		return false
-	}
-	if err := r.Settle(context.Background(), record.Machine); err != nil {
-		e.config.Logger.Warn("an adopted sandbox does not answer", "sandbox", id, "error", err)
-	}
-	if r.Paused() {
-		box.register(Paused, r)
-	} else {
-		box.register(Running, r)
-	}
-	return true
-}
-
 func samePolicy(a, b settings) bool {
-	return string(settings{Policy: a.Policy}.encode()) == string(settings{Policy: b.Policy}.encode())
+	return string(settings{Policy: a.Policy, Secrets: a.Secrets}.encode()) == string(settings{Policy: b.Policy, Secrets: b.Secrets}.encode())
 }

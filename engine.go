@@ -42,12 +42,13 @@ type Engine struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*Sandbox
+	awaited   map[string]error // why each has yet to be adopted
 }
 
 // Open opens the state folder, and reclaims whatever dead processes left there.
 // Whether the host can run sandboxes is checked when the first is made.
 func Open(config Config) (_ *Engine, err error) {
-	e := &Engine{sandboxes: map[string]*Sandbox{}}
+	e := &Engine{sandboxes: map[string]*Sandbox{}, awaited: map[string]error{}}
 	if e.config, err = config.withDefaults(); err != nil {
 		return nil, err
 	}
@@ -110,8 +111,9 @@ func (e *Engine) shutDown() error {
 	closers.Wait()
 	e.templates.close()
 	e.shelf.Close()
-	if e.liveDir != "" {
-		_ = os.Remove(e.liveDir) // if it is empty
+	// This works only if it is empty.
+	if e.liveDir != "" && os.Remove(e.liveDir) == nil {
+		_ = os.Remove(e.liveDir + homeSuffix) // it means nothing by itself
 	}
 	clean, err := true, errors.Join(errors.Join(errs...), e.networks.close())
 	if e.host != nil {
@@ -147,7 +149,7 @@ func (e *Engine) machines() (*machine.Host, error) {
 	c := &e.config
 	config := machine.Config{
 		Store: e.store, VMM: c.asset(assetVMM), Spares: c.Spares, Timeout: c.Timeout, Durable: c.Durable,
-		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs}, NoCoreScheduling: c.NoCoreScheduling, Logger: c.Logger,
+		IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs}, NoCoreScheduling: c.NoCoreScheduling, Logger: c.Logger, Held: e.noteHeld,
 	}
 	var err error
 	for _, check := range []func(*Config) Check{checkVirtualization, checkPrivilege, checkHostKernel, checkPrograms} {
@@ -156,7 +158,10 @@ func (e *Engine) machines() (*machine.Host, error) {
 		}
 	}
 	if !c.NoCgroups {
-		if config.Cgroups, err = cgroups.Open(c.CgroupParent); err != nil {
+		if config.Cgroups, err = cgroups.Open(c.CgroupParent); err == nil {
+			err = config.Cgroups.BoundMemory(c.MemoryLimit)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("%w: %w; %s", ErrHost, err, withoutCgroups)
 		}
 	}

@@ -15,6 +15,8 @@ var (
 	ErrInvalid = errors.New("invalid")
 	// ErrHost means that this host cannot run sandboxes. [Diagnose] says more.
 	ErrHost = errors.New("this host cannot run sandboxes")
+	// ErrFull means that the host is short of memory or of disk, and starts nothing more.
+	ErrFull = errors.New("the host is full")
 	// ErrClosed means that the sandbox, or its engine, has been closed.
 	ErrClosed = machine.ErrClosed
 	// ErrState means that the sandbox is in the wrong [State] for the call.
@@ -26,7 +28,7 @@ var (
 	// ErrInUse means that another sandbox or process has a volume, a suspended
 	// sandbox or the state folder.
 	ErrInUse = store.ErrBusy
-	// ErrLimit means that a guest sent more than a stated limit allows.
+	// ErrLimit means that a guest sent more, or has more open, than a stated limit allows.
 	ErrLimit = tree.ErrLimit
 	// ErrUnresponsive means that a guest used up [Config.Timeout].
 	ErrUnresponsive = machine.ErrUnresponsive
@@ -47,6 +49,8 @@ var (
 	ErrCPU = vmm.ErrCPU
 	// ErrStale means that a snapshot's volume has been written to since.
 	ErrStale = store.ErrStale
+	// ErrRootChanged means that a [Spec.RootFS] was written to while a sandbox ran on it.
+	ErrRootChanged = machine.ErrRootChanged
 )
 
 // Causes for which a sandbox ends by itself. See [Sandbox.Err].
@@ -63,4 +67,6 @@ var (
 	ErrFilterKill = machine.ErrFilter
 	// ErrHostMemory means that the host killed the VMM for want of memory.
 	ErrHostMemory = machine.ErrMemory
+	// ErrHostRestart means that the host went down while a durable sandbox was not suspended.
+	ErrHostRestart = errors.New("the host went down while the sandbox ran")
 )

@@ -83,8 +83,30 @@ func (l ImageLimits) internal() image.Limits {
 // config. It always asks what the name stands for now, and downloads layers only
 // if the store lacks their disk. progress may be nil.
 func (e *Engine) PullImage(ctx context.Context, name string, progress func(ImageProgress)) (ImageInfo, error) {
-	info, err := e.images.Pull(ctx, name, relayProgress(progress))
+	return e.addImage(func() (image.Info, error) { return e.images.Pull(ctx, name, relayProgress(progress)) })
+}
+
+// PullPublicImage is PullImage with no credentials. So it proves that anyone may have the
+// image, even if the store has it already.
+func (e *Engine) PullPublicImage(ctx context.Context, name string, progress func(ImageProgress)) (ImageInfo, error) {
+	return e.addImage(func() (image.Info, error) { return e.images.PullPublic(ctx, name, relayProgress(progress)) })
+}
+
+func (e *Engine) addImage(add func() (image.Info, error)) (ImageInfo, error) {
+	if err := e.checkDisk(); err != nil {
+		return ImageInfo{}, err
+	}
+	info, err := add()
 	return newImageInfo(info), err
+}
+
+// Image describes a stored image, with no use of the network.
+func (e *Engine) Image(name string) (ImageInfo, error) {
+	img, err := e.images.Acquire(name)
+	if err != nil {
+		return ImageInfo{}, err
+	}
+	return newImageInfo(img.Info), img.Close()
 }
 
 // ImportImage stores the image at path under name. path is an OCI layout, a docker
@@ -92,8 +114,7 @@ func (e *Engine) PullImage(ctx context.Context, name string, progress func(Image
 // be compressed with gzip or zstd. If it holds several images, name picks one.
 // progress may be nil.
 func (e *Engine) ImportImage(ctx context.Context, path, name string, progress func(ImageProgress)) (ImageInfo, error) {
-	info, err := e.images.Import(ctx, path, name, relayProgress(progress))
-	return newImageInfo(info), err
+	return e.addImage(func() (image.Info, error) { return e.images.Import(ctx, path, name, relayProgress(progress)) })
 }
 
 // Images lists the stored images in order of name. If some cannot be read, it

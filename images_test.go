@@ -15,15 +15,14 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead/internal/image"
 )
 
 // imageEngine returns an Engine that has its image store and needs no KVM.
 func imageEngine(t *testing.T, limits ImageLimits) *Engine {
-	store, err := image.Open(t.TempDir())
+	engine, err := Open(Config{StateDir: t.TempDir(), ImageLimits: limits})
 	require.NoError(t, err)
-	store.Limits = limits.internal()
-	return &Engine{images: store}
+	t.Cleanup(func() { require.NoError(t, engine.Close()) })
+	return engine
 }
 
 func TestAnImageIsPulledOnFirstUseOnly(t *testing.T) {

@@ -35,6 +35,8 @@ type Device struct {
 	// Failures counts the host's errors, and malformed requests that stopped the device.
 	Failures    uint64 `json:"failures"`
 	LastFailure string `json:"last_failure,omitempty"`
+	// Held is set while a disk waits for room on the host.
+	Held bool `json:"held,omitempty"`
 }
 
 // Devices reads the counters of a running or paused sandbox's devices. Like

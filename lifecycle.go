@@ -4,134 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
-
-// State is where a sandbox is in its life.
-//
-//	Running            -- Pause -->    Paused
-//	Running, Paused    -- Suspend -->  Suspended
-//	Paused, Suspended  -- Resume -->   Running
-//	Running, Paused    -- a crash -->  Ended
-//	any but Closed     -- Rollback --> Running
-//	any                -- Close -->    Closed
-type State string
-
-// The states.
-const (
-	// Running is the only state in which a sandbox takes commands.
-	Running State = "running"
-	// Paused keeps its memory, and its open streams wait.
-	Paused State = "paused"
-	// Suspended has no process. It is in the state folder or the remote store,
-	// whatever becomes of the engine.
-	Suspended State = "suspended"
-	// Ended has stopped by itself, for the cause that [Sandbox.Err] gives.
-	Ended  State = "ended"
-	Closed State = "closed"
-)
-
-var (
-	alive   = []State{Running, Paused}
-	anyOpen = []State{Running, Paused, Suspended, Ended}
-
-	errSuspended  = fmt.Errorf("%w: the sandbox was suspended", ErrState)
-	errRolledBack = fmt.Errorf("%w: the sandbox was rolled back", ErrState)
-)
-
-// State returns the sandbox's state.
-func (s *Sandbox) State() State {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.observe()
-}
-
-// observe returns the state. The caller holds s.mu.
-func (s *Sandbox) observe() State {
-	if s.run != nil && s.run.Err() != nil {
-		return Ended
-	}
-	return s.state
-}
-
-// Err returns why the sandbox has ended, or [ErrClosed], or otherwise nil.
-func (s *Sandbox) Err() error {
-	_, err := s.in("", Running, Paused, Suspended)
-	return err
-}
-
-// Wait waits until the sandbox has ended or is closed, and returns Err. If ctx
-// ends first, it returns that one's cause.
-func (s *Sandbox) Wait(ctx context.Context) error {
-	for {
-		s.mu.Lock()
-		changed := s.changed
-		s.mu.Unlock()
-		if err := s.Err(); err != nil {
-			return err
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-}
-
-// whenRunning calls f once a paused sandbox has resumed, unless its run ends first.
-func (s *Sandbox) whenRunning(f func()) {
-	for paused, _ := s.in("", alive...); paused != nil; {
-		s.mu.Lock()
-		state, r, changed := s.observe(), s.run, s.changed
-		s.mu.Unlock()
-		if r != paused || state == Ended {
-			return
-		}
-		if state == Running {
-			f()
-			return
-		}
-		<-changed
-	}
-}
-
-// in returns the run, if the sandbox is in one of states.
-func (s *Sandbox) in(action string, states ...State) (*run, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch state := s.observe(); {
-	case slices.Contains(states, state):
-		return s.run, nil
-	case state == Ended:
-		return nil, s.run.Err()
-	case state == Closed:
-		return nil, ErrClosed
-	default:
-		return nil, fmt.Errorf("%w: cannot %s a sandbox that is %s", ErrState, action, state)
-	}
-}
-
-// enter changes the state. The caller has the turn.
-func (s *Sandbox) enter(state State, r *run) {
-	s.engine.config.Logger.Debug("a sandbox changed state", "sandbox", s.id, "state", state)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if r != nil && r != s.run {
-		s.network = r.network
-		go s.tend(r)
-	}
-	s.state, s.run = state, r
-	s.announce()
-}
-
-func (s *Sandbox) announce() {
-	close(s.changed)
-	s.changed = make(chan struct{})
-}
 
 // tend takes a run's checkpoints, and frees what it holds once it has ended.
 func (s *Sandbox) tend(r *run) {
@@ -140,6 +17,15 @@ func (s *Sandbox) tend(r *run) {
 	_ = r.close() // Close reports this
 	if cause := r.Err(); !errors.Is(cause, ErrClosed) && !errors.Is(cause, ErrState) {
 		s.engine.config.Logger.Info("a sandbox changed state", "sandbox", s.id, "state", Ended, "error", cause)
+		if s.engine.liveDir != "" {
+			// If the engine is closing, that records it.
+			_ = s.transition(context.Background(), "", []State{Ended}, func(_ context.Context, _ State, latest *run) error {
+				if latest == r {
+					s.recordEnd(r.KeptDisk())
+				}
+				return nil
+			})
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -178,15 +64,18 @@ func (s *Sandbox) launch(ctx context.Context, from *store.Snapshot, files *bootF
 	if err := s.record(r, false); err != nil {
 		return nil, errors.Join(err, r.close())
 	}
-	s.register(Running, r)
+	s.register(Running, r, nil)
 	return s, nil
 }
 
-func (s *Sandbox) register(state State, r *run) {
+// register hands a new handle to the engine. cause is for one that has ended.
+func (s *Sandbox) register(state State, r *run, cause error) {
+	s.cause = cause
 	s.enter(state, r)
 	s.engine.mu.Lock()
 	defer s.engine.mu.Unlock()
 	s.engine.sandboxes[s.id] = s
+	delete(s.engine.awaited, s.id)
 }
 
 // Pause stops the sandbox where it is. Its clock is right when it resumes.
@@ -223,11 +112,12 @@ func (s *Sandbox) Suspend(ctx context.Context) error {
 }
 
 func (s *Sandbox) shelve(ctx context.Context, state State, r *run) error {
+	r.Sync(ctx) // for a restart, which has only the disks
 	snapshot, err := s.capture(ctx, r, true)
 	if err == nil {
 		defer snapshot.Release()
 		snapshot.Settings = s.current().encode()
-		if err = r.syncVolumes(); err == nil {
+		if err = r.syncVolumes(s.engine.store); err == nil {
 			err = s.engine.store.Commit(store.Suspended, s.id, snapshot)
 		}
 	}
@@ -252,10 +142,14 @@ func (s *Sandbox) Resume(ctx context.Context) error {
 			return nil
 		}
 		if state == Suspended {
+			if err := s.engine.checkMemory(); err != nil {
+				return err
+			}
 			if r, err = s.restoreSuspended(ctx); err != nil {
 				return err
 			}
 			s.enter(Paused, r)
+			s.warnOfSecrets()
 		} else if err := s.record(r, false); err != nil {
 			return err
 		}
@@ -291,6 +185,9 @@ func (s *Sandbox) restoreSuspended(ctx context.Context) (*run, error) {
 			}
 			err = errors.Join(err, r.close())
 		}
+		if errors.Is(err, ErrCPU) {
+			err = fmt.Errorf("%w; or restart it, which keeps its files", err)
+		}
 		return nil, fmt.Errorf("resume sandbox %s: %w", s.id, err)
 	})
 }
@@ -325,7 +222,8 @@ func (s *Sandbox) Rollback(ctx context.Context, snapshot string) error {
 		if err != nil {
 			return fmt.Errorf("restore snapshot %q: %w", snapshot, err)
 		}
-		if s.enter(Running, r); old == nil {
+		s.enter(Running, r)
+		if old == nil {
 			return nil
 		}
 		old.Kill(errRolledBack)

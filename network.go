@@ -101,8 +101,8 @@ func (n *networks) close() error {
 }
 
 // startNetwork puts the policy in force on a new network, and describes it in options.
-func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (*gateway.Network, error) {
-	network, err := s.serveNetwork(saved, func(n *networks) (*gateway.Network, error) {
+func (s *Sandbox) startNetwork(ctx context.Context, saved []byte, options *machine.Options) (*gateway.Network, error) {
+	network, err := s.serveNetwork(ctx, saved, func(n *networks) (*gateway.Network, error) {
 		if spare, ok := n.spares.Take(); ok {
 			return spare, nil
 		}
@@ -112,7 +112,7 @@ func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (*gateway
 		return nil, err
 	}
 	guest := s.engine.networks.gateway.Guest()
-	options.Tap, options.MAC, options.CA = network.Tap(), guest.MAC, string(guest.CA)
+	options.Tap, options.MAC, options.CA = network.Tap(), guest.MAC, string(network.CA())
 	options.Setup.Network = &protocol.Network{
 		Address: guest.Address.Addr().As4(), PrefixBits: guest.Address.Bits(), Gateway: guest.Router.As4(), Resolver: guest.Router.As4(),
 	}
@@ -124,10 +124,10 @@ func (s *Sandbox) startNetwork(saved []byte, options *machine.Options) (*gateway
 // which address, so saved may be nil.
 func (s *Sandbox) adoptNetwork(tap *os.File, saved []byte) (*gateway.Network, error) {
 	defer tap.Close()
-	return s.serveNetwork(saved, func(n *networks) (*gateway.Network, error) { return n.gateway.Adopt(tap) })
+	return s.serveNetwork(s.engine.closing, saved, func(n *networks) (*gateway.Network, error) { return n.gateway.Adopt(tap) })
 }
 
-func (s *Sandbox) serveNetwork(saved []byte, obtain func(*networks) (*gateway.Network, error)) (*gateway.Network, error) {
+func (s *Sandbox) serveNetwork(ctx context.Context, saved []byte, obtain func(*networks) (*gateway.Network, error)) (*gateway.Network, error) {
 	policy, err := s.compiled()
 	if err != nil {
 		return nil, err
@@ -135,11 +135,15 @@ func (s *Sandbox) serveNetwork(saved []byte, obtain func(*networks) (*gateway.Ne
 	if err := s.engine.openNetworks(); err != nil {
 		return nil, err
 	}
+	authority, err := s.settleAuthority(ctx)
+	if err != nil {
+		return nil, err
+	}
 	network, err := obtain(&s.engine.networks)
 	if err != nil {
 		return nil, err
 	}
-	options := gateway.Options{Rules: policy.rules, Limits: gateway.Limits(s.engine.config.Upstream.Limits), Saved: saved}
+	options := gateway.Options{Rules: policy.rules, Limits: gateway.Limits(s.engine.config.Upstream.Limits), Saved: saved, Authority: authority}
 	if s.events != nil {
 		options.Events = func(e gateway.Event) { s.events(newEvent(s.id, &e)) }
 	}
@@ -154,8 +158,7 @@ func (s *Sandbox) compiled() (_ *compiledPolicy, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.policy == nil {
-		p := policyOf(s.settings.Policy)
-		s.policy, err = compilePolicy(&p)
+		s.policy, err = compileStored(&s.settings)
 	}
 	return s.policy, err
 }
@@ -164,7 +167,7 @@ func (s *Sandbox) setPolicy(p *compiledPolicy) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.policy = p; p != nil {
-		s.settings.Policy = p.stored
+		s.settings.Policy, s.settings.Secrets = p.stored, p.secretNames()
 	}
 }
 
@@ -218,7 +221,7 @@ func (s *Sandbox) SetPolicy(ctx context.Context, p Policy) error {
 		// Storing comes first because it can be undone, and a cut connection cannot.
 		old := s.current()
 		changed := old
-		changed.Policy = next.stored
+		changed.Policy, changed.Secrets = next.stored, next.secretNames()
 		if err := s.amendWith(changed, next); err != nil || r == nil {
 			return err
 		}

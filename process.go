@@ -85,7 +85,8 @@ func (p *Process) Resize(ctx context.Context, size TerminalSize) error {
 	return p.ask(ctx, protocol.Request{Op: protocol.OpResize, Terminal: (*protocol.Terminal)(&size)})
 }
 
-// Input writes to the input of a process that has a terminal or [Cmd.KeepStdin].
+// Input writes to the input of a process that has a terminal or [Cmd.KeepStdin]. It waits
+// for the process to take it, and through a pause.
 func (p *Process) Input(ctx context.Context, data []byte) error {
 	for piece := range slices.Chunk(data, 1<<20) {
 		if err := p.ask(ctx, protocol.Request{Op: protocol.OpInput, Input: piece}); err != nil {
@@ -102,8 +103,15 @@ func (p *Process) CloseInput(ctx context.Context) error {
 
 func (p *Process) ask(ctx context.Context, request protocol.Request) error {
 	request.Process = p.ID
-	_, err := p.box.ask(ctx, &request)
-	return processError(err)
+	for {
+		_, err := p.box.ask(ctx, &request)
+		if request.Op != protocol.OpInput || !errors.Is(err, errPaused) {
+			return processError(err)
+		}
+		if err := p.box.WaitResumed(ctx); err != nil {
+			return err
+		}
+	}
 }
 
 func processError(err error) error {

@@ -19,13 +19,16 @@ import (
 // ErrNoRemote means that a call needs [Config.Remote].
 var ErrNoRemote = remote.ErrNoRemote
 
+// ErrRemoteKey means that [Config.RemoteKeyFile] is missing, or is not that of the store's other hosts.
+var ErrRemoteKey = remote.ErrKey
+
 // unread is the generation of a handle that has yet to read the remote store.
 const unread = "?"
 
 func (e *Engine) openShelf() (err error) {
 	c := &e.config
 	e.shelf, err = remote.Open(e.store, remote.Config{
-		Location: c.Remote, Timeout: c.Timeout, Check: checkTravelled,
+		Location: c.Remote, KeyFile: c.RemoteKeyFile, Timeout: c.Timeout, Check: checkTravelled,
 		AccessKey: c.RemoteCredentials.AccessKey, SecretKey: c.RemoteCredentials.SecretKey, SessionToken: c.RemoteCredentials.SessionToken,
 	})
 	if err != nil {
@@ -94,6 +97,9 @@ func (e *Engine) find(ctx context.Context, id string) (*Sandbox, error) {
 		}
 		return box, nil
 	}
+	if err := e.awaitsAdoption(id); err != nil {
+		return nil, err
+	}
 	entry, saved, err := e.readSuspended(ctx, id)
 	if err != nil {
 		return nil, err
@@ -132,6 +138,11 @@ func (s *Sandbox) refresh(ctx context.Context) error {
 	if s.State() != Suspended {
 		return nil
 	}
+	return s.reread(ctx)
+}
+
+// reread is refresh, for a caller that has the turn.
+func (s *Sandbox) reread(ctx context.Context) error {
 	entry, saved, err := s.engine.readSuspended(ctx, s.id)
 	if err == nil {
 		s.reload(saved)
@@ -199,7 +210,11 @@ func (s *Sandbox) send(ctx context.Context) error {
 	if err := s.checkSettled(); err != nil {
 		return err
 	}
-	if err := s.engine.shelf.Send(ctx, s.id); errors.Is(err, ErrNotFound) {
+	err := s.shareAuthority(ctx)
+	if err == nil {
+		err = s.engine.shelf.Send(ctx, s.id)
+	}
+	if errors.Is(err, ErrNotFound) {
 		return s.storedError(err)
 	} else if err != nil {
 		return fmt.Errorf("sandbox %s is suspended, but has not reached the remote store; suspend it again to retry: %w", s.id, err)

@@ -29,10 +29,7 @@ func (e *Engine) openBootFiles(ctx context.Context, spec *Spec) (_ *bootFiles, e
 			b.release()
 		}
 	}()
-	if b.kernel, err = store.OpenForeign(e.config.asset(assetKernel)); err != nil {
-		return nil, fmt.Errorf("%w: %w; run \"bulkhead setup\" to build one", ErrKernel, err)
-	}
-	if b.agent, err = store.OpenForeign(e.config.asset(assetAgent)); err != nil {
+	if err := e.openAssets(b); err != nil {
 		return nil, err
 	}
 	if spec.Image == "" {
@@ -58,6 +55,14 @@ func (e *Engine) openBootFiles(ctx context.Context, spec *Spec) (_ *bootFiles, e
 	// The open disk is what keeps the image from being removed.
 	b.root, err = store.NewFile(img.Disk)
 	return b, err
+}
+
+func (e *Engine) openAssets(b *bootFiles) (err error) {
+	if b.kernel, err = store.OpenForeign(e.config.asset(assetKernel)); err != nil {
+		return fmt.Errorf("%w: %w; run \"bulkhead setup\" to build one", ErrKernel, err)
+	}
+	b.agent, err = store.OpenForeign(e.config.asset(assetAgent))
+	return err
 }
 
 func (b *bootFiles) release() {

@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
 // run is one life of a sandbox's process, with what it holds on the host. A
@@ -20,10 +21,15 @@ import (
 type run struct {
 	*machine.Machine
 	network *gateway.Network // nil without a network device
-	volumes []*os.File
+	volumes []heldVolume
 	// renew is set while a restored guest has yet to take on its identity.
 	renew bool
 	close func() error
+}
+
+type heldVolume struct {
+	store.Mount
+	disk *os.File
 }
 
 // start boots files if they are given, and otherwise restores from.
@@ -51,15 +57,24 @@ func (s *Sandbox) start(ctx context.Context, from *store.Snapshot, files *bootFi
 		if err != nil {
 			return nil, storeError("volume", err)
 		}
-		r.holdVolume(disk, &cleanup)
+		r.holdVolume(s.engine.store, heldVolume{*mount, disk}, &cleanup)
 		options.Volumes = append(options.Volumes, machine.Volume{File: disk, Size: size})
 		options.Setup.Volumes = append(options.Setup.Volumes, protocol.Volume{Path: mount.Path, ReadOnly: mount.ReadOnly})
 	}
 	if own.Shape.Network {
-		if r.network, err = s.startNetwork(from.Network, options); err != nil {
+		if r.network, err = s.startNetwork(ctx, from.Network, options); err != nil {
 			return nil, err
 		}
 		cleanup.Close(r.network)
+	}
+	if s.engine.liveDir != "" {
+		options.Kept = s.engine.store.KeptDisk(store.NewID())
+		cleanup.Push(func() error {
+			if s.keepsDisk(options.Kept.Name) {
+				return nil
+			}
+			return options.Kept.Remove()
+		})
 	}
 	phase.End(ctx, "engine")
 	if r.Machine, err = host.Start(ctx, options); err != nil {
@@ -78,31 +93,45 @@ func (s *Sandbox) rejoin(record *machine.Record) (_ *run, err error) {
 	var cleanup undo.Stack
 	defer cleanup.OnError(&err)
 	r := &run{Machine: adopted.Machine, close: sync.OnceValue(cleanup.Run)}
-	for _, disk := range adopted.Volumes {
-		r.holdVolume(disk, &cleanup)
+	for i, disk := range adopted.Volumes {
+		r.holdVolume(s.engine.store, heldVolume{record.Shape.Volumes[i], disk}, &cleanup)
 	}
 	if adopted.Tap != nil {
 		if r.network, err = s.adoptNetwork(adopted.Tap, nil); err == nil {
 			cleanup.Close(r.network)
+		} else if !errors.Is(err, netfilter.ErrForeign) {
+			err = r.Postpone(err)
 		}
 	}
 	cleanup.Close(r.Machine)
 	return r, err
 }
 
-func (r *run) holdVolume(disk *os.File, cleanup *undo.Stack) {
-	r.volumes = append(r.volumes, disk)
+func (r *run) holdVolume(home *store.Store, v heldVolume, cleanup *undo.Stack) {
+	r.volumes = append(r.volumes, v)
 	cleanup.Push(func() error {
 		if r.Machine != nil && r.Left() {
-			return disk.Close() // the VMM's descriptor keeps the lock
+			return v.disk.Close() // the VMM's descriptor keeps the lock
 		}
-		return errors.Join(disk.Sync(), store.Unlock(disk))
+		return errors.Join(home.SyncVolume(v.Mount, v.disk), store.Unlock(v.disk))
 	})
 }
 
-func (r *run) syncVolumes() (err error) {
-	for _, disk := range r.volumes {
-		err = errors.Join(err, disk.Sync())
+func (r *run) syncVolumes(home *store.Store) (err error) {
+	for _, v := range r.volumes {
+		err = errors.Join(err, home.SyncVolume(v.Mount, v.disk))
 	}
 	return err
+}
+
+// displaced reports whether any of its disks is no longer the state folder's.
+func (r *run) displaced(home *store.Store) bool {
+	return r.Displaced() || slices.ContainsFunc(r.volumes, func(v heldVolume) bool { return home.VolumeDisplaced(v.Name, v.disk) })
+}
+
+func (r *run) flows() ([]netfilter.Flow, error) {
+	if r.network == nil {
+		return nil, nil
+	}
+	return r.network.Flows()
 }

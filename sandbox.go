@@ -29,7 +29,9 @@ type Sandbox struct {
 	mu       sync.Mutex
 	state    State
 	changed  chan struct{} // closed, and replaced, when state or run changes
-	run      *run          // unless Suspended or Closed
+	run      *run          // unless Suspended or Closed, or it ended under another engine
+	cause    error         // why it has ended, if it has no run
+	kept     keptRecord    // as it is stored; changing it needs the turn too
 	settings settings
 	policy   *compiledPolicy  // nil until needed
 	network  *gateway.Network // the latest, whose counts outlast it
@@ -80,6 +82,11 @@ type Info struct {
 	Dir  string `json:"dir"`
 	// Remote means that it is suspended in the remote store, so it is no one host's.
 	Remote bool `json:"remote,omitempty"`
+	// Held means that a write of the guest's has found the host's disk full, and waits for room.
+	Held bool `json:"held,omitempty"`
+	// MissingSecrets names the secrets whose values are gone, as they are after a reboot, on
+	// another host and in a snapshot. Until [Sandbox.SetPolicy], a request that needs one is refused.
+	MissingSecrets []string `json:"missing_secrets,omitempty"`
 	// PID is the VMM's, while there is one.
 	PID int `json:"pid,omitempty"`
 	// LastPause is how long the workload stood still for the latest snapshot or
@@ -100,8 +107,9 @@ func (s *Sandbox) Info() Info {
 	}
 	info.Remote = info.State == Suspended && s.generation != ""
 	if info.State == Running || info.State == Paused {
-		info.PID = s.run.PID()
+		info.PID, info.Held = s.run.PID(), s.run.Held()
 	}
+	info.MissingSecrets = s.missingSecrets()
 	return info
 }
 
@@ -134,7 +142,7 @@ func (s *Sandbox) amendWith(next settings, policy *compiledPolicy) error {
 			if next, err = decodeSettings(m); policy == nil {
 				next.Labels = change.Labels
 			} else {
-				next.Policy = change.Policy
+				next.Policy, next.Secrets = change.Policy, change.Secrets
 			}
 			return next.encode(), err
 		})
@@ -145,10 +153,14 @@ func (s *Sandbox) amendWith(next settings, policy *compiledPolicy) error {
 	if policy == nil && samePolicy(before, next) {
 		policy = kept
 	}
-	if state != Ended {
-		if err := s.persist(next, policy, r, state == Paused); err != nil {
-			return err
-		}
+	var err error
+	if state == Ended {
+		err = s.persistEnded(next, policy, s.kept.Disk, s.Err())
+	} else {
+		err = s.persist(next, policy, r, state == Paused)
+	}
+	if err != nil {
+		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

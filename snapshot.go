@@ -90,13 +90,18 @@ func (s *Sandbox) snapshot(ctx context.Context, options SnapshotOptions, checkpo
 
 // capture takes a snapshot, which the caller must release. The caller has the turn.
 func (s *Sandbox) capture(ctx context.Context, r *run, stay bool) (*store.Snapshot, error) {
+	before, err := r.flows()
+	if err != nil {
+		return nil, err
+	}
 	snapshot, pause, err := r.Snapshot(ctx, stay)
 	if err != nil {
 		return nil, err
 	}
 	snapshot.Sandbox = s.id
 	if r.network != nil {
-		snapshot.Network = r.network.Save()
+		after, _ := r.flows() // those from before are nearly all
+		snapshot.Network = r.network.Save(append(before, after...)...)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -136,6 +141,9 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*S
 		return nil, err
 	}
 	defer end()
+	if err := s.engine.checkRoom(); err != nil {
+		return nil, err
+	}
 	var from *store.Snapshot
 	err = s.transition(ctx, "fork", alive, func(ctx context.Context, _ State, r *run) (err error) {
 		from, err = s.capture(ctx, r, false)
@@ -147,7 +155,7 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*S
 	defer from.Release()
 
 	s.mu.Lock()
-	inherited, policy := s.settings, s.policy
+	inherited, policy, shape := s.settings, s.policy, s.shape
 	s.mu.Unlock()
 	inherited.Checkpoints = Checkpoints{}
 	if labels != nil {
@@ -158,7 +166,7 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options ...ForkOptions) ([]*S
 	group.SetLimit(parallelism())
 	for i := range forks {
 		inherited.Created = time.Now().UTC()
-		box := s.engine.newSandbox(store.NewID(), s.shape, inherited)
+		box := s.engine.newSandbox(store.NewID(), shape, inherited)
 		box.policy, box.events = policy, s.events
 		group.Go(func() (err error) {
 			if err = context.Cause(ctx); err == nil {
@@ -215,6 +223,24 @@ func (e *Engine) Snapshots() (all []Snapshot, err error) {
 	}
 	slices.SortStableFunc(all, func(a, b Snapshot) int { return a.Created.Compare(b.Created) })
 	return all, err
+}
+
+// SnapshotBytes returns the space that these snapshots take together, with what they share
+// counted once. One that cannot be read counts for nothing.
+func (e *Engine) SnapshotBytes(names ...string) (total int64) {
+	counted := map[string]bool{}
+	for _, name := range names {
+		m, err := e.store.Stat(store.Snapshots, name)
+		if err != nil {
+			continue
+		}
+		for _, f := range m.Files {
+			if !counted[f.Sum] {
+				counted[f.Sum], total = true, total+f.Used
+			}
+		}
+	}
+	return total
 }
 
 // RemoveSnapshot removes a snapshot, and frees the layers that nothing else uses.

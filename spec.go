@@ -36,7 +36,7 @@ type Spec struct {
 	// Image names an OCI image, which is pulled if the store lacks it.
 	Image string
 	// RootFS is the path of an EROFS, ext4 or SquashFS disk to use as the root.
-	// It is never written to, and must not change while in use.
+	// It is never written to. If something else writes to it, the sandbox gets [ErrRootChanged].
 	RootFS string
 	// Snapshot names a snapshot or a template to start a copy of. Its processes
 	// carry on. Its size, CPU model and volumes cannot be changed. Its Env, User, Dir, Limits
@@ -132,6 +132,8 @@ type settings struct {
 	Cmd         []protocol.Text   `json:"cmd,omitempty"`
 	Limits      Limits            `json:"limits,omitzero"`
 	Policy      *storedPolicy     `json:"policy,omitempty"`
+	Secrets     []secretName      `json:"secrets,omitempty"`
+	Authority   string            `json:"authority,omitempty"` // the gateway's that it trusts
 	Checkpoints Checkpoints       `json:"checkpoints,omitzero"`
 	Labels      map[string]string `json:"labels,omitempty"`
 }

@@ -48,7 +48,7 @@ func (e *Engine) bootTemplate(ctx context.Context, shape store.Shape, files *boo
 }
 
 func installRehearsal(ctx context.Context, r *run) error {
-	call, err := r.Open(ctx, &protocol.Request{Op: protocol.OpWrite, Path: rehearsalProgram, Mode: 0o700})
+	call, err := r.Open(ctx, &protocol.Request{Op: protocol.OpWrite, Path: rehearsalProgram, Mode: 0o700}, nil)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func installRehearsal(ctx context.Context, r *run) error {
 func rehearse(ctx context.Context, r *run) error {
 	call, err := r.Open(ctx, &protocol.Request{Op: protocol.OpStart, Command: &protocol.Command{
 		Args: []protocol.Text{rehearsalProgram}, Env: []protocol.Text{"A=1"}, Dir: "/",
-	}})
+	}}, nil)
 	if err != nil {
 		return err
 	}

@@ -26,6 +26,9 @@ func (e *Engine) CreateVolume(v Volume) (Volume, error) {
 	if err := cmp.Or(checkSize("volume", stored.Size, ext4.MinSize, ext4.MaxSize), checkLabels(v.Labels)); err != nil {
 		return Volume{}, err
 	}
+	if err := e.checkDisk(); err != nil {
+		return Volume{}, err
+	}
 	if err := e.store.CreateVolume(stored); err != nil {
 		return Volume{}, storeError("volume", err)
 	}

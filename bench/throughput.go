@@ -115,7 +115,7 @@ func (s *session) bootOnLink(link *peer.Link) (_ guest, err error) {
 	s.cleanup.Close(m)
 	s.alive()
 	return agent(func(ctx context.Context, r *protocol.Request) (*protocol.Conn, error) {
-		call, err := m.Open(ctx, r)
+		call, err := m.Open(ctx, r, nil)
 		if err != nil {
 			return nil, err
 		}

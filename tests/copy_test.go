@@ -49,7 +49,7 @@ func copySample(t *testing.T) string {
 	require.NoError(t, os.WriteFile(at("nothing"), nil, 0o400))
 	require.NoError(t, os.Link(at("large"), at("sub/hard")))
 	require.NoError(t, os.Symlink("../large", at("sub/relative")))
-	require.NoError(t, os.Symlink("/no/such/file", at("dangling")))
+	require.NoError(t, os.Symlink("no/such/file", at("dangling")))
 	require.NoError(t, os.Chtimes(at("sub/plain"), time.Time{}, time.Unix(1234567890, 123456789)))
 	require.NoError(t, os.Chmod(at("sub"), 0o555))
 	return root
@@ -142,10 +142,19 @@ func TestCopyAndOutputFlags(t *testing.T) {
 
 	t.Run("one output does not follow another's link", func(t *testing.T) {
 		dir, outside := t.TempDir(), t.TempDir()
-		got := run(t, "--output", "/tmp:"+dir, "--output", "/etc/passwd:"+dir+"/sub/f", "--", "ln", "-s", outside, "/tmp/sub")
+		got := run(t, "--keep-links", "--output", "/tmp:"+dir, "--output", "/etc/passwd:"+dir+"/sub/f", "--", "ln", "-s", outside, "/tmp/sub")
 		assert.Empty(t, fsNames(t, os.DirFS(outside), "."))
 		assert.FileExists(t, dir+"/sub/f")
 		assert.Contains(t, got.stderr, `"sub": is a directory`, "the link came second")
+	})
+
+	t.Run("a guest neither leaves a link to the host nor merges over a folder", func(t *testing.T) {
+		dir := t.TempDir()
+		got := run(t, "--output", "/result.json:"+dir+"/.", "--", "sh", "-c", "mkdir /result.json; cd /result.json; echo >Makefile; ln -s /etc/hostname report.txt")
+		assert.Zero(t, got.status)
+		assert.Contains(t, got.stderr, `left out the link "report.txt"`)
+		assert.Equal(t, []string{"result.json"}, fsNames(t, os.DirFS(dir), "."))
+		assert.Equal(t, []string{"Makefile"}, fsNames(t, os.DirFS(dir), "result.json"))
 	})
 
 	t.Run("an output over its limit fails the run", func(t *testing.T) {

@@ -131,3 +131,27 @@ func TestDialContext(t *testing.T) {
 		assert.Error(t, err)
 	})
 }
+
+func TestConnectionsToPortsLeaveRoomForControl(t *testing.T) {
+	spec := debian()
+	spec.Memory = 512 * mib
+	box := create(t, open(t, bulkhead.Config{}), spec)
+	// This server never accepts, reads or closes.
+	sh(t, box, `python3 -Sc 'import socket, time; s = socket.create_server(("127.0.0.1", 80), backlog=4096); time.sleep(9999)' >/dev/null 2>&1 &
+		until grep -q ':0050 ' /proc/net/tcp; do sleep 0.1; done`)
+	var open []net.Conn
+	conn, err := box.DialContext(t.Context(), "tcp4", ":80")
+	for ; err == nil; conn, err = box.DialContext(t.Context(), "tcp4", ":80") {
+		open = append(open, conn)
+	}
+	require.ErrorIs(t, err, bulkhead.ErrLimit)
+	require.ErrorContains(t, err, "768 connections")
+	snapFork(t, box, 1)
+	for _, conn := range open {
+		require.NoError(t, conn.Close())
+	}
+	snapAwait(t, "the agent to let go", func() bool { return len(fsNames(t, box.FS(), "proc/1/fd")) < 100 })
+	conn, err = box.DialContext(t.Context(), "tcp4", ":80")
+	require.NoError(t, err)
+	require.NoError(t, conn.Close())
+}

@@ -265,7 +265,7 @@ func TestDurableSandboxesOutliveTheirEngine(t *testing.T) {
 		require.NoError(t, box.Resume(ctx))
 		require.Equal(t, "memory", shell.ask(t, box, "echo $kept"))
 
-		// One that dies meanwhile is cleaned up after.
+		// One that dies meanwhile has ended, and only its disk is left.
 		live := durableDir(t, id)
 		pid = box.Info().PID
 		require.NoError(t, h.engine.Close())
@@ -273,8 +273,9 @@ func TestDurableSandboxesOutliveTheirEngine(t *testing.T) {
 		require.NoError(t, unix.Kill(pid, unix.SIGKILL))
 		awaitHost(t, func() bool { return len(h.processes()) == 0 })
 		h.reopen()
-		_, err = h.engine.Sandbox(id)
-		require.ErrorIs(t, err, bulkhead.ErrNotFound)
+		box = h.box(t, id, bulkhead.Ended)
+		require.ErrorContains(t, box.Err(), "while no engine had it")
+		require.NoError(t, box.Remove())
 		assert.Empty(t, snapList(t, live))
 		assert.Empty(t, h.survey().Cgroups)
 		require.NoError(t, h.engine.RemoveVolume(volume))

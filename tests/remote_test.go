@@ -23,7 +23,8 @@ func TestRemoteSandboxHasOneOwner(t *testing.T) {
 	}
 	ctx, remote := t.Context(), t.TempDir()
 	here := newDurableHost(t, bulkhead.Config{Remote: remote})
-	there := open(t, bulkhead.Config{StateDir: t.TempDir(), Remote: remote})
+	require.NoError(t, here.engine.CheckRemote(ctx))
+	there := open(t, bulkhead.Config{StateDir: t.TempDir(), Remote: remote, RemoteKeyFile: filepath.Join(sharedState(), "remote.key")})
 	secret := bulkhead.Secret{Name: "TOKEN", Value: "a value that stays here", Hosts: []string{"a.example.com"}}
 	box := create(t, here.engine, bulkhead.Spec{Labels: here.labels(), Policy: new(labPolicy(t, "allow a.example.com", secret))})
 	id, shell := box.ID(), snapStartShell(t, box)

@@ -43,6 +43,7 @@ type authority struct {
 	certificate *x509.Certificate
 	key         *ecdsa.PrivateKey
 	leafKey     func() (*ecdsa.PrivateKey, error)
+	stored      []byte
 }
 
 func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
@@ -94,11 +95,9 @@ func parseAuthority(data []byte) (*authority, error) {
 	if !ok || !key.PublicKey.Equal(certificate.PublicKey) {
 		return nil, damaged
 	}
-	return &authority{certificate, key, sync.OnceValues(newKey)}, nil
+	return &authority{certificate, key, sync.OnceValues(newKey), data}, nil
 }
 
-// createAuthority makes path whole or not at all. If another process gets there
-// first, its authority stands.
 func createAuthority(path string) error {
 	key, err := newKey()
 	if err != nil {
@@ -116,6 +115,16 @@ func createAuthority(path string) error {
 	if stored.Key, err = x509.MarshalPKCS8PrivateKey(key); err != nil {
 		return err
 	}
+	data, err := json.Marshal(stored)
+	if err != nil {
+		return err
+	}
+	return storeAuthority(path, data)
+}
+
+// storeAuthority makes path whole or not at all. If another process gets there
+// first, its authority stands.
+func storeAuthority(path string, data []byte) error {
 	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
@@ -125,7 +134,8 @@ func createAuthority(path string) error {
 		return err
 	}
 	defer os.Remove(f.Name())
-	if err := errors.Join(json.NewEncoder(f).Encode(stored), f.Sync(), f.Close()); err != nil {
+	_, err = f.Write(data)
+	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
 		return err
 	}
 	if err := os.Link(f.Name(), path); err != nil && !errors.Is(err, fs.ErrExist) {

@@ -92,7 +92,7 @@ func (l *labelled) give(t *testing.T, name string) netip.Addr {
 
 func TestAFullTableKeepsTheNamesInUse(t *testing.T) {
 	table := newLabelled()
-	require.NoError(t, table.restore(nil))
+	require.NoError(t, table.restore(savedNames{}))
 	used, unused := table.give(t, "used.example.com"), table.give(t, "unused.example.com")
 	for i := range 70_000 {
 		name := fmt.Sprintf("%063d.%063d.%063d.%057d.com", i, 0, 0, 0)
@@ -113,7 +113,7 @@ func TestAFullTableKeepsTheNamesInUse(t *testing.T) {
 
 func TestAnAddressIsGivenOnlyOnceItIsKept(t *testing.T) {
 	table := newLabelled()
-	require.NoError(t, table.restore(nil))
+	require.NoError(t, table.restore(savedNames{}))
 	table.err = errors.New("no memory")
 	for range 2 {
 		_, err := table.address("example.com")
@@ -131,7 +131,11 @@ func TestBadSavedStateIsRefused(t *testing.T) {
 		`{"version":1,"names":[{"name":"127.1","slot":1}]}`:                   "damaged",
 		`{"version":1,"names":[{"name":"a","slot":1},{"name":"b","slot":1}]}`: "damaged",
 	} {
-		assert.ErrorContains(t, newLabelled().restore([]byte(data)), want, data)
+		s, err := decodeSaved([]byte(data))
+		if err == nil {
+			err = newLabelled().restore(s.savedNames)
+		}
+		assert.ErrorContains(t, err, want, data)
 	}
 }
 
@@ -139,7 +143,7 @@ func FuzzSavedNames(f *testing.F) {
 	f.Add([]byte(`{"version":1,"last":65535,"names":[{"name":"example.com","slot":1}]}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		table, again := newLabelled(), newLabelled()
-		if table.restore(data) == nil {
+		if s, err := decodeSaved(data); err == nil && table.restore(s.savedNames) == nil {
 			require.Equal(t, "new.example.com", table.name(table.give(t, "new.example.com")))
 			require.NoError(t, again.restore(table.save()))
 			require.Equal(t, table.save(), again.save())

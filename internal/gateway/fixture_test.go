@@ -177,6 +177,9 @@ func (l *fakeLink) Drops() (netfilter.Drops, error) { return netfilter.Drops{}, 
 func (l *fakeLink) WaitForDrops() error             { <-l.closed; return net.ErrClosed }
 func (l *fakeLink) Close() error                    { l.close(); return nil }
 
+func (l *fakeLink) Flows() ([]netfilter.Flow, error) { return nil, nil }
+func (l *fakeLink) Reset([]netfilter.Flow) error     { return nil }
+
 func (l *fakeLink) Label(map[netip.Addr]string, ...netip.Addr) error { return nil }
 
 func (l *fakeLink) Apply(...netfilter.Layer) error {

@@ -56,6 +56,7 @@ type Config struct {
 // Gateway makes sandboxes' networks. It is safe for concurrent use, and holds
 // nothing that needs closing.
 type Gateway struct {
+	dir         string
 	authority   *authority
 	resolver    Resolver
 	roots       func() *x509.CertPool
@@ -86,7 +87,7 @@ func Open(c Config) (_ *Gateway, err error) {
 	if err := c.Check(); err != nil {
 		return nil, fmt.Errorf("gateway: %w", err)
 	}
-	g := &Gateway{resolver: c.Resolver, proxyByName: c.ProxyByName, dial: new(net.Dialer).DialContext, isHost: policy.IsHost}
+	g := &Gateway{dir: c.Dir, resolver: c.Resolver, proxyByName: c.ProxyByName, dial: new(net.Dialer).DialContext, isHost: policy.IsHost}
 	if g.resolver == nil {
 		g.resolver = net.DefaultResolver
 	}
@@ -161,6 +162,7 @@ func (g *Gateway) Adopt(tap *os.File) (*Network, error) {
 		return nil, err
 	}
 	n := newNetwork(g, ns, ns.UDP())
+	n.connected.Store(true)
 	labels, err := ns.Labels()
 	if err == nil {
 		n.inherited, err = len(labels) > 0, n.names.inherit(labels)

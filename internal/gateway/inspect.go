@@ -109,7 +109,7 @@ func (f *flow) handshake(c net.Conn, allowed policy.Decision) net.Conn {
 				n.audit.record(f.event(KindTLS).decided(d))
 				return nil, nil // With no certificate, the alert is unrecognized_name.
 			}
-			return n.leaves.get(n.gateway.authority, f.name)
+			return n.leaves.get(n.authority, f.name)
 		},
 	}
 	server := tls.Server(c, config)

@@ -2,9 +2,6 @@ package gateway
 
 import (
 	"container/list"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -17,13 +14,7 @@ import (
 // that RFC 2544 sets aside.
 var nameRange = netip.MustParsePrefix("198.18.0.0/16")
 
-const (
-	maxNames     = 16384
-	savedVersion = 1
-
-	// MaxSavedBytes bounds what [Network.Save] returns.
-	MaxSavedBytes = 5 << 20
-)
+const maxNames = 16384
 
 // names gives each name an address of its own. An address never expires. When
 // the table is full the name unused for longest goes, and its address is not
@@ -47,9 +38,8 @@ type binding struct {
 }
 
 type savedNames struct {
-	Version int       `json:"version"`
-	Last    uint16    `json:"last"`
-	Names   []binding `json:"names"`
+	Last  uint16    `json:"last"`
+	Names []binding `json:"names"`
 }
 
 func (b binding) address() netip.Addr {
@@ -109,35 +99,18 @@ func (t *names) name(addr netip.Addr) string {
 	return e.Value.(binding).Name
 }
 
-func (t *names) save() []byte {
+func (t *names) save() savedNames {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	saved := savedNames{Version: savedVersion, Last: t.last}
+	saved := savedNames{Last: t.last}
 	for e := t.order.Front(); e != nil; e = e.Next() {
 		saved.Names = append(saved.Names, e.Value.(binding))
 	}
-	data, _ := json.Marshal(saved) // Strings and numbers cannot fail.
-	return data
+	return saved
 }
 
-var errDamaged = errors.New("the saved network state is damaged")
-
-// restore replaces the table of a namespace that has no labels. With no data it is empty.
-func (t *names) restore(data []byte) error {
-	if len(data) == 0 {
-		return t.replace(savedNames{})
-	}
-	if len(data) > MaxSavedBytes {
-		return errDamaged
-	}
-	var saved savedNames
-	err := json.Unmarshal(data, &saved)
-	if saved.Version > savedVersion {
-		return fmt.Errorf("the saved network state is version %d, and this Bulkhead reads version %d; upgrade Bulkhead", saved.Version, savedVersion)
-	}
-	if err != nil || saved.Version != savedVersion {
-		return errDamaged
-	}
+// restore replaces the table of a namespace that has no labels.
+func (t *names) restore(saved savedNames) error {
 	if err := t.replace(saved); err != nil || len(saved.Names) == 0 {
 		return err
 	}

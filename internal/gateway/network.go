@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/internal/policy"
@@ -22,6 +23,8 @@ type link interface {
 	Label(add map[netip.Addr]string, remove ...netip.Addr) error
 	Drops() (netfilter.Drops, error)
 	WaitForDrops() error
+	Flows() ([]netfilter.Flow, error)
+	Reset([]netfilter.Flow) error
 	Close() error
 }
 
@@ -38,6 +41,8 @@ type Options struct {
 	// Saved is what [Network.Save] returned for the snapshot being restored.
 	// An adopted network that has names of its own ignores it.
 	Saved []byte
+	// Authority is the ID of the one that the guest trusts. The default is the gateway's own.
+	Authority string
 	// Events gets the audit events, one call at a time, until Close returns.
 	// Traffic waits for it, and it must not call the Network.
 	Events func(Event)
@@ -52,7 +57,8 @@ type Network struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	inherited bool // names came with the namespace
+	inherited bool        // names came with the namespace
+	connected atomic.Bool // the guest has had a TCP connection
 
 	names  names
 	leaves leaves
@@ -60,6 +66,7 @@ type Network struct {
 	udp    udpFlows
 
 	// Start sets these.
+	authority                                            *authority
 	limits                                               Limits
 	connections, upstreams, requests, datagrams, lookups quota
 	helloTimeout                                         time.Duration
@@ -96,8 +103,11 @@ func (n *Network) Start(o Options) (err error) {
 	if n.limits, err = o.Limits.withDefaults(); err != nil {
 		return err
 	}
+	if n.authority, err = n.gateway.findAuthority(o.Authority); err != nil {
+		return fmt.Errorf("gateway: %w", err)
+	}
 	if !n.inherited {
-		if err := n.names.restore(o.Saved); err != nil {
+		if err := n.restore(o.Saved); err != nil {
 			return fmt.Errorf("gateway: %w", err)
 		}
 	}
@@ -192,10 +202,6 @@ func (n *Network) currentRules() *Rules {
 	defer n.mu.Unlock()
 	return n.rules
 }
-
-// Save returns the addresses that the guest has been given for names, to keep
-// with a snapshot. Call it while the guest is paused. It holds no secret.
-func (n *Network) Save() []byte { return n.names.save() }
 
 // Denials returns the first 256 distinct things that were denied, oldest first.
 // It also works after Close.

@@ -34,6 +34,23 @@ func Compile(p policy.Policy, secrets []Secret) (*Rules, error) {
 	return r, nil
 }
 
+// CompileLost is Compile for secrets of which only the names and hosts are left. A request
+// that needs one is refused, with the reason.
+func CompileLost(p policy.Policy, lost []Secret) (*Rules, error) {
+	var standIns []Secret
+	for _, s := range lost {
+		standIns = append(standIns, Secret{Name: s.Name, Value: Placeholder(s.Name), Hosts: s.Hosts, Headers: []string{anyHeader}, Unscrubbed: true})
+	}
+	r, err := Compile(p, standIns)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range r.secrets {
+		s.lost = true
+	}
+	return r, nil
+}
+
 // Env returns NAME=PLACEHOLDER for each secret, for the guest's environment.
 func (r *Rules) Env() []string {
 	var env []string

@@ -73,6 +73,7 @@ type secret struct {
 	headers                  []string
 	spellings                []string // none if it is unscrubbed
 	expires                  time.Time
+	lost                     bool
 }
 
 func compileSecrets(secrets []Secret) (out []*secret, err error) {
@@ -215,6 +216,8 @@ func (s *swap) choose(c *secret, header string, request request) string {
 		s.refusal = fmt.Sprintf("a request may hold at most %d placeholders", maxSwaps)
 	case !c.boundTo(request, header):
 		s.withheld = append(s.withheld, c.name)
+	case c.lost:
+		s.refusal = "the value of the secret " + c.name + " is gone, as it is after a reboot, a move or a snapshot; give it again with the sandbox's policy"
 	case c.expired():
 		s.refusal = "the secret " + c.name + " has expired"
 	case slices.ContainsFunc(request.methods, echoes):

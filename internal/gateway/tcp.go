@@ -31,6 +31,7 @@ func (n *Network) acceptTCP() {
 			}
 			continue
 		}
+		n.connected.Store(true)
 		addr := c.LocalAddr().(*net.TCPAddr).AddrPort()
 		addr = netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
 		if d := n.connections.take(); !d.Allowed {

@@ -137,3 +137,12 @@ func validID(s string) bool { return len(s) == 64 && only(s, "0123456789abcdef")
 
 // only reports whether s has at least one byte, and none outside set.
 func only(s, set string) bool { return s != "" && strings.TrimLeft(s, set) == "" }
+
+// NormalName returns the name under which an image is stored.
+func NormalName(name string) (string, error) {
+	ref, err := parseReference(name)
+	if err != nil {
+		return "", err
+	}
+	return ref.String(), nil
+}

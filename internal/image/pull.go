@@ -20,26 +20,38 @@ import (
 // download that bring no new byte.
 const maxRetries = 4
 
+// ErrDenied means that the registry refused the credentials, or the lack of them.
+var ErrDenied = errors.New("access denied")
+
 // Pull fetches an image from its registry, with the credentials in Docker's
 // config, and stores it under its name. It always asks the registry what the name
 // stands for, and downloads layers only if the store lacks their disk. progress
 // may be nil.
 func (s *Store) Pull(ctx context.Context, name string, progress func(Progress)) (Info, error) {
+	return s.pull(ctx, name, authn.DefaultKeychain, progress)
+}
+
+// PullPublic is Pull with no credentials.
+func (s *Store) PullPublic(ctx context.Context, name string, progress func(Progress)) (Info, error) {
+	return s.pull(ctx, name, authn.NewMultiKeychain(), progress)
+}
+
+func (s *Store) pull(ctx context.Context, name string, keychain authn.Keychain, progress func(Progress)) (Info, error) {
 	ref, err := parseReference(name)
 	if err != nil {
 		return Info{}, err
 	}
-	info, err := s.newConversion(ref, progress).pull(ctx)
+	info, err := s.newConversion(ref, progress).pull(ctx, keychain)
 	if err != nil {
 		return Info{}, fmt.Errorf("pull %s: %w", ref, printableError{err})
 	}
 	return info, nil
 }
 
-func (c *conversion) pull(ctx context.Context) (Info, error) {
+func (c *conversion) pull(ctx context.Context, keychain authn.Keychain) (Info, error) {
 	base := &http.Transport{Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, MaxResponseHeaderBytes: 1 << 20}
 	defer base.CloseIdleConnections()
-	r, err := c.connect(ctx, base)
+	r, err := c.connect(ctx, base, keychain)
 	if err != nil {
 		return Info{}, err
 	}
@@ -70,7 +82,7 @@ type registry struct {
 	retryDelay time.Duration
 }
 
-func (c *conversion) connect(ctx context.Context, base http.RoundTripper) (*registry, error) {
+func (c *conversion) connect(ctx context.Context, base http.RoundTripper, keychain authn.Keychain) (*registry, error) {
 	g := &guard{next: base, loopback: isLoopback(c.ref.host), stall: c.store.stallTimeout}
 	var opts []name.Option
 	if g.loopback {
@@ -81,7 +93,7 @@ func (c *conversion) connect(ctx context.Context, base http.RoundTripper) (*regi
 		return nil, err
 	}
 	repo := host.Repo(c.ref.repository)
-	auth, err := authn.Resolve(ctx, authn.DefaultKeychain, repo)
+	auth, err := authn.Resolve(ctx, keychain, repo)
 	if err != nil {
 		return nil, fmt.Errorf("read Docker's credential config: %w", err)
 	}
@@ -172,7 +184,7 @@ func (r *registry) explain(err error) error {
 		case http.StatusNotFound:
 			return fmt.Errorf("%w in the registry; check the name and tag (%w)", ErrNotFound, refusal)
 		case http.StatusUnauthorized, http.StatusForbidden:
-			return fmt.Errorf("access denied; check the name, or log in with `docker login %s` (%w)", r.host, refusal)
+			return fmt.Errorf("%w; check the name, or log in with `docker login %s` (%w)", ErrDenied, r.host, refusal)
 		}
 	}
 	// A redirect's URL often holds a signature.

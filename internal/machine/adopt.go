@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"slices"
 
@@ -17,8 +18,12 @@ import (
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
 
-// ErrGone means that a detached VMM has ended.
-var ErrGone = errors.New("its VMM has ended")
+var (
+	// ErrGone means that a detached VMM has ended.
+	ErrGone = errors.New("its VMM has ended")
+	// ErrLater means that a VMM could not be adopted just now, and goes on as it was.
+	ErrLater = errors.New("it has yet to be adopted")
+)
 
 // Record is what the next engine needs to adopt a detached machine. The VMM alone
 // knows which layers it runs on, so no crash can leave the two at odds. It is stored.
@@ -37,6 +42,8 @@ type Record struct {
 	// Foreign holds the versions of the agent's disk and the root.
 	Foreign     [2]string `json:"foreign"`
 	VolumeBytes int64     `json:"volume_bytes,omitempty"`
+	// Kept names its kept disk.
+	Kept string `json:"kept,omitempty"`
 }
 
 // Check refuses a machine that only a later release can talk to.
@@ -53,7 +60,7 @@ func (m *Machine) Record() *Record {
 	defer m.mu.Unlock()
 	r := &Record{
 		Door: m.door, PID: m.PID(), Shape: m.chain.Shape, Agent: m.chain.Agent, Control: m.version, Paused: m.paused, Frozen: m.frozen,
-		CA: m.ca, Foreign: m.foreign, VolumeBytes: m.volumeBytes,
+		CA: m.ca, Foreign: m.foreign, VolumeBytes: m.volumeBytes, Kept: m.keptName,
 	}
 	if m.group != nil {
 		r.Group = m.group.Path()
@@ -95,9 +102,28 @@ func knock(door string) (*control.Conn, error) {
 	}
 	if err := unix.Connect(fd, &unix.SockaddrUnix{Name: door}); err != nil {
 		_ = unix.Close(fd)
-		return nil, fmt.Errorf("%w: %w", ErrGone, err)
+		return nil, goneIf(err, unix.ECONNREFUSED, unix.ENOENT)
 	}
 	return &control.Conn{File: os.NewFile(uintptr(fd), "sandbox")}, nil
+}
+
+// goneIf marks the errors that prove a VMM's end. Any other may pass.
+func goneIf(err error, proofs ...error) error {
+	if slices.ContainsFunc(proofs, func(proof error) bool { return errors.Is(err, proof) }) {
+		return fmt.Errorf("%w: %w", ErrGone, err)
+	}
+	return err
+}
+
+// WhyGone says what is known of the end of a VMM that no engine watched.
+func WhyGone(r *Record) error {
+	if group, err := cgroups.Reopen(r.Group); err == nil {
+		defer group.Close()
+		if usage, err := group.Usage(); err == nil && usage.OOMKills > 0 {
+			return ErrMemory
+		}
+	}
+	return errors.New("the VMM ended while no engine had it")
 }
 
 // Dismiss has a detached VMM that nobody wants exit, and removes its door.
@@ -117,22 +143,31 @@ type Adopted struct {
 	Tap     *os.File
 }
 
-// Adopt takes over the machine that r describes. Call Settle next.
+// Adopt takes over the machine that r describes. Call Settle next. After ErrLater
+// the VMM is as it was, and after any other error it has ended.
 func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err error) {
 	j := &jail{host: h, version: max(r.Control, 1), done: make(chan struct{})}
 	m := &Machine{
-		jail: j, hostname: hostname, ca: r.CA, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign,
+		jail: j, hostname: hostname, ca: r.CA, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign, keptName: r.Kept,
 		chain: &store.Snapshot{Manifest: store.Manifest{Shape: r.Shape, Agent: r.Agent}},
 	}
 	m.chain.Shape.Platform = store.HostPlatform
 	a := &Adopted{Machine: m}
 	if err := j.rejoin(r); err != nil {
+		if j.left = !errors.Is(err, ErrGone); j.left {
+			err = fmt.Errorf("%w: %w", ErrLater, err)
+		} else {
+			err = WhyGone(r)
+		}
 		return nil, errors.Join(err, j.cleanup.Run())
 	}
 	defer func() {
 		if err != nil {
 			for _, f := range append(a.Volumes, a.Tap) {
 				_ = f.Close()
+			}
+			if !errors.Is(err, control.ErrMalformed) && !errors.Is(err, store.ErrCorrupt) {
+				err = m.Postpone(err)
 			}
 			_ = m.Close() // the first failure is the one to report
 		}
@@ -144,14 +179,28 @@ func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err
 	defer reply.Files.Close()
 	m.paused = reply.Paused
 	m.frozen = r.Paused && r.Frozen && reply.Paused
-	return a, a.takeFiles(reply.Files)
+	if err := a.takeFiles(reply.Files); err != nil {
+		return nil, err
+	}
+	if kept := h.Store.KeptDisk(r.Kept); r.Kept != "" && kept.Has(m.top) {
+		m.kept = kept
+	}
+	return a, nil
+}
+
+// Postpone gives up an adoption for now. It marks err with ErrLater, unless the VMM has ended.
+func (m *Machine) Postpone(err error) error {
+	if m.Leave(); m.left {
+		return fmt.Errorf("%w: %w", ErrLater, err)
+	}
+	return err
 }
 
 func (j *jail) rejoin(r *Record) (err error) {
 	// A VMM that answers at its door afterwards was alive then, and so had the number.
 	pidfd, err := unix.PidfdOpen(r.PID, unix.PIDFD_NONBLOCK)
 	if err != nil {
-		return fmt.Errorf("%w: %w", ErrGone, err)
+		return goneIf(err, unix.ESRCH, unix.EINVAL, unix.ENOENT) // the last two are for a thread's number
 	}
 	p := &stranger{r.PID, os.NewFile(uintptr(pidfd), "pidfd")}
 	j.cleanup.Close(p.pidfd)
@@ -161,11 +210,15 @@ func (j *jail) rejoin(r *Record) (err error) {
 	j.cleanup.Close(j.conn.File)
 	if r.Group != "" {
 		if j.group, err = cgroups.Reopen(r.Group); err != nil {
-			return err
+			return goneIf(err, fs.ErrNotExist)
 		}
 		j.cleanup.Push(j.removeGroup)
 		// A door can be kept open by a socket in flight, so it proves too little.
-		if member, _ := os.ReadFile(r.Group + "/cgroup.procs"); string(member) != fmt.Sprintf("%d\n", r.PID) {
+		member, err := os.ReadFile(r.Group + "/cgroup.procs")
+		if err != nil {
+			return goneIf(err, fs.ErrNotExist)
+		}
+		if string(member) != fmt.Sprintf("%d\n", r.PID) {
 			return ErrGone
 		}
 	}

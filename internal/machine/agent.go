@@ -20,24 +20,45 @@ import (
 type Stream struct {
 	File    *os.File
 	timeout time.Duration // of each read and write; zero for none
+	// excused, if set, says whether the guest has a reason for its silence.
+	excused func() bool
+	uncount func() // nil for the one that the guest opens as it boots
 }
 
 func (s *Stream) Read(p []byte) (int, error) {
-	if s.timeout != 0 {
-		_ = s.File.SetReadDeadline(time.Now().Add(s.timeout)) // if closed, the read says so
+	for {
+		if s.timeout != 0 {
+			_ = s.File.SetReadDeadline(time.Now().Add(s.timeout)) // if closed, the read says so
+		}
+		if n, err := s.File.Read(p); !s.waitsOn(err) {
+			return n, err
+		}
 	}
-	return s.File.Read(p)
 }
 
-func (s *Stream) Write(p []byte) (int, error) {
-	if s.timeout != 0 {
-		_ = s.File.SetWriteDeadline(time.Now().Add(s.timeout)) // if closed, the write says so
+func (s *Stream) Write(p []byte) (written int, err error) {
+	for {
+		if s.timeout != 0 {
+			_ = s.File.SetWriteDeadline(time.Now().Add(s.timeout)) // if closed, the write says so
+		}
+		n, err := s.File.Write(p[written:])
+		if written += n; !s.waitsOn(err) {
+			return written, err
+		}
 	}
-	return s.File.Write(p)
+}
+
+func (s *Stream) waitsOn(err error) bool {
+	return s.excused != nil && s.timeout != 0 && errors.Is(err, os.ErrDeadlineExceeded) && s.excused()
 }
 
 // Close closes the stream.
-func (s *Stream) Close() error { return s.File.Close() }
+func (s *Stream) Close() error {
+	if s.uncount != nil {
+		s.uncount()
+	}
+	return s.File.Close()
+}
 
 // Call is one request to the agent.
 type Call struct {
@@ -49,8 +70,8 @@ type Call struct {
 }
 
 // Open sends a request. Until Release, the call is bound by ctx, and each read
-// and write by the timeout.
-func (m *Machine) Open(ctx context.Context, r *protocol.Request) (*Call, error) {
+// and write by the timeout, which starts afresh while excused, if set, returns true.
+func (m *Machine) Open(ctx context.Context, r *protocol.Request, excused func() bool) (*Call, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
@@ -58,11 +79,16 @@ func (m *Machine) Open(ctx context.Context, r *protocol.Request) (*Call, error) 
 	if err != nil {
 		return nil, err
 	}
-	ours, theirs, err := socketPair(true)
+	uncount, err := m.streams.take(r.Op)
 	if err != nil {
 		return nil, err
 	}
-	c := &Call{Stream: &Stream{File: ours, timeout: m.host.Timeout}, machine: m, ctx: ctx}
+	ours, theirs, err := socketPair(true)
+	if err != nil {
+		uncount()
+		return nil, err
+	}
+	c := &Call{Stream: &Stream{File: ours, timeout: m.host.Timeout, excused: excused, uncount: uncount}, machine: m, ctx: ctx}
 	c.Conn, c.stop = protocol.NewConn(c.Stream), context.AfterFunc(ctx, func() { _ = ours.Close() })
 	// What fits in the socket is there by the time that the guest accepts.
 	early := min(len(frame), 32<<10)
@@ -137,7 +163,7 @@ func (m *Machine) Explain(err error) error {
 
 // Ask makes a request that has one reply.
 func (m *Machine) Ask(ctx context.Context, r *protocol.Request) (*protocol.Reply, error) {
-	call, err := m.Open(ctx, r)
+	call, err := m.Open(ctx, r, nil)
 	if err != nil {
 		return nil, err
 	}

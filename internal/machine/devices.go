@@ -16,6 +16,9 @@ import (
 // maxAlarms bounds what a guest that keeps breaking its devices can add to the log.
 const maxAlarms = 16
 
+// alarmPause bounds what it can cost the engine.
+const alarmPause = 100 * time.Millisecond
+
 // Console returns the end of the guest's console, as it was written.
 func (m *Machine) Console() ([]byte, error) {
 	reply, err := m.call(&control.Message{Op: control.OpConsole}, m.snapshotTimeout())
@@ -42,8 +45,7 @@ func (m *Machine) Devices() ([]control.Device, error) {
 	return devices, nil
 }
 
-// callWithAlarm makes a request that gives the VMM an alarm, and logs each device that
-// fails from then on.
+// callWithAlarm makes a request that gives the VMM an alarm, and follows it from then on.
 func (m *Machine) callWithAlarm(request *control.Message, timeout time.Duration) (*control.Message, error) {
 	alarm, theirs, err := socketPair(true)
 	if err != nil {
@@ -54,24 +56,36 @@ func (m *Machine) callWithAlarm(request *control.Message, timeout time.Duration)
 	reply, err := m.call(request, timeout)
 	_ = unix.Close(theirs)
 	if err == nil {
-		go m.logFailures(alarm)
+		go m.followAlarm(alarm)
 	}
 	return reply, err
 }
 
-func (m *Machine) logFailures(alarm *os.File) {
+// Held reports whether one of the guest's disks waits for room on the host.
+func (m *Machine) Held() bool { return m.held.Load() && m.Err() == nil }
+
+func (m *Machine) followAlarm(alarm *os.File) {
 	var logged [vmm.MaxDevices]uint64
-	for rings, left := make([]byte, 256), maxAlarms; left > 0; left-- {
+	for rings, left := make([]byte, 256), maxAlarms; ; time.Sleep(alarmPause) {
 		if _, err := alarm.Read(rings); err != nil {
 			return
 		}
-		devices, _ := m.Devices() // if the VMM has ended, that is reported in its own right
+		devices, err := m.Devices()
+		if err != nil {
+			return // the VMM has ended, which is reported in its own right
+		}
+		held := false
 		for i, d := range devices {
-			if d.Failures > logged[i] {
+			if d.Failures > logged[i] && left > 0 {
 				m.host.Logger.Warn("a device failed", "sandbox", m.hostname, "device", d.Name, "failures", d.Failures, "error", d.LastFailure)
+				if left--; left == 0 {
+					m.host.Logger.Warn("devices keep failing, and from now on are only counted", "sandbox", m.hostname)
+				}
 			}
-			logged[i] = d.Failures
+			logged[i], held = d.Failures, held || d.Held
+		}
+		if m.held.Swap(held) != held && m.host.Held != nil {
+			m.host.Held(m.hostname, held)
 		}
 	}
-	m.host.Logger.Warn("devices keep failing, and from now on are only counted", "sandbox", m.hostname)
 }

@@ -41,6 +41,8 @@ type Config struct {
 	Timeout time.Duration
 	// NoCoreScheduling lets VMMs share a core, even where the host could prevent it.
 	NoCoreScheduling bool
+	// Held, if set, hears when a guest starts and stops waiting for room on the host's disk.
+	Held func(hostname string, held bool)
 	// Logger defaults to slog.Default.
 	Logger *slog.Logger
 }

@@ -137,6 +137,12 @@ func (h *Host) newJail(limits cgroups.Limits) (_ *jail, err error) {
 	}
 	j.process = started
 	go j.watch()
+	// When the host runs out of memory, any guest goes before the engine.
+	if err := os.WriteFile("/proc/"+strconv.Itoa(started.Pid())+"/oom_score_adj", []byte("1000"), 0); err != nil {
+		j.kill(err)
+		<-j.done
+		return nil, err
+	}
 	return j, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -33,8 +34,8 @@ const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init rand
 
 // Options says how to start a machine. The caller keeps all the files.
 type Options struct {
-	// From is restored if it has a State. Otherwise it has a Shape and the first
-	// two disks, and Kernel is booted with Setup.
+	// From is restored if it has a State. Otherwise it has a Shape, the first two
+	// disks and perhaps a used third, and Kernel is booted with Setup.
 	From   *store.Snapshot
 	Kernel *store.File
 	Setup  protocol.Setup
@@ -46,6 +47,8 @@ type Options struct {
 	Volumes []Volume
 	Tap     *os.File
 	MAC     []byte
+	// Kept, if set, makes the writable disk outlive the VMM. The caller removes it.
+	Kept *store.KeptDisk
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
 	// Prefault is as in control.Machine. Only a template has one.
@@ -66,7 +69,11 @@ type Machine struct {
 	bounds       Limits
 	volumeBytes  int64
 	foreign      [2]string
-	door         string // once detached
+	door         string          // once detached
+	kept         *store.KeptDisk // nil if there is none, or it is displaced
+	keptName     string
+	streams      streams
+	held         atomic.Bool
 
 	paused, frozen bool
 	savedBytes     int64
@@ -82,7 +89,10 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	if theirs := shape.Platform.Named(); theirs != store.HostPlatform {
 		return nil, fmt.Errorf("%w: the guest is for %s, and this host is %s", vmm.ErrCPU, theirs.Describe(), store.HostPlatform.Describe())
 	}
-	m := &Machine{hostname: o.Hostname, ca: o.CA, bounds: o.Limits, paused: o.Paused}
+	m := &Machine{hostname: o.Hostname, ca: o.CA, bounds: o.Limits, paused: o.Paused, kept: o.Kept}
+	if o.Kept != nil {
+		m.keptName = o.Kept.Name
+	}
 	m.foreign = [2]string{o.From.AgentDisk.Foreign, o.From.RootDisk.Foreign}
 	var largest int64
 	for _, v := range o.Volumes {
@@ -110,14 +120,24 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	if err := m.limitFiles(shape, largest); err != nil {
 		return nil, err
 	}
-	if m.top, err = h.Store.NewScratch(); err != nil {
+	// This overlaps with the start of the VMM's process.
+	if err := m.prepareDisk(); err != nil {
+		return nil, err
+	}
+	request := m.loadRequest(o)
+	var marks *os.File
+	if m.top, marks, err = m.newTop(request.Files); err != nil {
+		return nil, err
+	}
+	defer marks.Close()
+	if err := m.keep(); err != nil {
 		return nil, err
 	}
 	if o.From.State == nil {
-		return m, m.boot(ctx, o)
+		return m, m.boot(ctx, o, request)
 	}
 	m.frozen = true
-	_, err = m.callWithAlarm(m.loadRequest(o), h.Timeout)
+	_, err = m.callWithAlarm(request, h.Timeout)
 	if phase.End(ctx, "load"); err != nil || o.Paused {
 		return m, err
 	}
@@ -140,7 +160,6 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 		control.Disks:        {from.AgentDisk.FD(), from.RootDisk.FD()},
 		control.MemoryLayers: descriptors(from.Memory),
 		control.DiskLayers:   descriptors(from.Disk),
-		control.Top:          {int(m.top.Fd())},
 	}
 	for i, v := range o.Volumes {
 		r.Machine.Disks = append(r.Machine.Disks, control.Disk{Size: v.Size, Writable: !shape.Volumes[i].ReadOnly})
@@ -159,13 +178,7 @@ func descriptors(files []*store.File) (fds []int) {
 	return fds
 }
 
-func (m *Machine) boot(ctx context.Context, o *Options) error {
-	// This overlaps with the start of the VMM's process.
-	blank, err := m.host.Store.BlankDisk(m.chain.Shape.Disk)
-	if err != nil {
-		return fmt.Errorf("make the writable disk: %w", err)
-	}
-	m.chain.Disk = []*store.File{blank}
+func (m *Machine) boot(ctx context.Context, o *Options, request *control.Message) error {
 	ours, theirs, err := socketPair(true)
 	if err != nil {
 		return err
@@ -173,7 +186,6 @@ func (m *Machine) boot(ctx context.Context, o *Options) error {
 	conn := protocol.NewConn(&Stream{File: ours, timeout: m.host.Timeout})
 	defer conn.Close()
 
-	request := m.loadRequest(o)
 	request.Machine.Arguments = KernelArguments
 	request.Files[control.Kernel], request.Files[control.Stream] = []int{o.Kernel.FD()}, []int{theirs}
 	_, err = m.callWithAlarm(request, m.host.Timeout)
@@ -250,6 +262,17 @@ func (m *Machine) Resume(ctx context.Context, renew bool) error {
 	return m.thaw(ctx, renew)
 }
 
+// Sync has a running guest write out its files, if its agent can. A guest that will not
+// is in no worse state than before, so there is nothing to report.
+func (m *Machine) Sync(ctx context.Context) {
+	m.mu.Lock()
+	able := m.chain.Agent >= protocol.VersionSync
+	m.mu.Unlock()
+	if able && !m.paused && !m.Held() {
+		_, _ = m.Ask(ctx, &protocol.Request{Op: protocol.OpSync})
+	}
+}
+
 // Kill ends the VMM for cause, without waiting.
 func (m *Machine) Kill(cause error) { m.kill(cause) }
 
@@ -262,6 +285,6 @@ func (m *Machine) Close() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.chain.Release()
-	_ = m.top.Close() // its content is thrown away
+	_ = m.top.Close() // what the guest flushed has been synced
 	return err
 }

@@ -83,6 +83,11 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 	if err != nil {
 		return nil, 0, err
 	}
+	// Salvage writes to a top, so none may be shared.
+	if err := m.keep(); err != nil {
+		snapshot.Release()
+		return nil, 0, err
+	}
 	snapshot.State, snapshot.Created = reply.Blob, began.UTC()
 	if len(snapshot.State) == 0 {
 		snapshot.Release()
@@ -93,7 +98,7 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 
 // thawLater leaves a thaw behind a freeze that the agent has yet to read.
 func (m *Machine) thawLater(ctx context.Context) {
-	call, err := m.Open(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpThaw})
+	call, err := m.Open(context.WithoutCancel(ctx), &protocol.Request{Op: protocol.OpThaw}, nil)
 	if err != nil {
 		return
 	}
@@ -150,10 +155,15 @@ func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
 		return nil, err
 	}
 	defer newMemory.Release()
-	if p.top, err = s.NewScratch(); err != nil {
+	var marks *os.File
+	if p.top, marks, err = m.newTop(give); err != nil {
 		return nil, err
 	}
-	give[control.Pagemap], give[control.MemoryOut], give[control.Top] = []int{int(pagemap.Fd())}, []int{int(memoryOut.Fd())}, []int{int(p.top.Fd())}
+	files.Close(marks)
+	if err := m.keep(p.top); err != nil {
+		return nil, err
+	}
+	give[control.Pagemap], give[control.MemoryOut] = []int{int(pagemap.Fd())}, []int{int(memoryOut.Fd())}
 
 	for _, c := range []struct {
 		layers     *[]*store.File

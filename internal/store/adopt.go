@@ -1,7 +1,7 @@
 package store
 
 import (
-	"errors"
+	"fmt"
 	"os"
 	"strconv"
 
@@ -13,7 +13,7 @@ import (
 func (s *Store) Adopt(fd int, foreign string) (*File, error) {
 	var stat unix.Stat_t
 	if unix.Fstat(fd, &stat) != nil || stat.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil, errors.New("a VMM's disk or layer is not a regular file")
+		return nil, fmt.Errorf("a VMM's disk or layer is %w: it is not a regular file", ErrCorrupt)
 	}
 	reader, err := os.Open("/proc/self/fd/" + strconv.Itoa(fd))
 	if err != nil {

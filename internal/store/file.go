@@ -27,10 +27,11 @@ type File struct {
 
 	unsealed bool
 
-	mu    sync.Mutex
-	sum   string
-	twin  *os.File // a copy in the store, if file cannot be linked
-	letGo func()   // ends the hold on whichever of the two has names
+	mu     sync.Mutex
+	sum    string
+	synced bool
+	twin   *os.File // a copy in the store, if file cannot be linked
+	letGo  func()   // ends the hold on whichever of the two has names
 }
 
 // NewFile takes over f, which must be open for reading only.
@@ -77,6 +78,16 @@ func version(fd int) string {
 	var s unix.Stat_t
 	_ = unix.Fstat(fd, &s) // the descriptor is known to be good
 	return fmt.Sprintf("%x-%x-%x-%x-%x", s.Dev, s.Ino, s.Size, s.Mtim.Nano(), s.Ctim.Nano())
+}
+
+// Changed reports whether a foreign file has been written to since it was opened, and
+// if so where it is. A new mode, owner or name is no change.
+func (f *File) Changed() (path string, changed bool) {
+	if withoutCtime(version(f.FD())) == withoutCtime(f.Foreign) {
+		return "", false
+	}
+	path, _ = os.Readlink(procPath(f.file)) // it is only for a message
+	return path, true
 }
 
 // FD returns the descriptor, which is good until the last Release.
@@ -178,7 +189,7 @@ func (s *Store) Make(write func(*os.File) error) (*File, error) {
 // BlankDisk returns a layer that holds an empty file system for a guest's overlay.
 func (s *Store) BlankDisk(size int64) (*File, error) {
 	return s.Make(func(f *os.File) error {
-		if err := ext4.Format(f, size, ext4.Options{Dirs: []string{"upper", "work"}}); err != nil {
+		if err := ext4.Format(f, size, ext4.Options{Journal: true, Dirs: []string{"upper", "work"}}); err != nil {
 			return err
 		}
 		var extents []layer.Extent

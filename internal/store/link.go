@@ -27,27 +27,9 @@ func (s *Store) link(f *File, path string) (_ string, err error) {
 	if f.Foreign != "" && f.twin == nil {
 		f.twin, f.sum = s.findCopy(f.Foreign)
 	}
-	source := f.twin
-	if source == nil && f.Foreign == "" {
-		source = f.file
-	}
-	copied := source == nil
-	if !copied {
-		err := unix.Linkat(unix.AT_FDCWD, procPath(source), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
-		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
-			return "", &os.PathError{Op: "link", Path: path, Err: err}
-		}
-		copied = err != nil
-	}
-	if copied {
-		if source, err = s.copyTo(f, path); err != nil {
-			return "", err
-		}
-		_ = f.twin.Close()
-		f.twin = source
-	}
-	if copied || f.letGo == nil {
-		s.hold(f, source)
+	source, copied, err := s.place(f, path)
+	if err != nil {
+		return "", err
 	}
 	if f.sum == "" {
 		if f.sum, err = s.checksum(source); err != nil {
@@ -61,6 +43,33 @@ func (s *Store) link(f *File, path string) (_ string, err error) {
 		_ = os.Link(path, s.Path(copiesDir, f.Foreign+"."+f.sum)) // at worst it is copied again
 	}
 	return f.sum, nil
+}
+
+// place gives f, or else a copy of it, the name path. The caller holds f.mu.
+func (s *Store) place(f *File, path string) (source *os.File, copied bool, err error) {
+	source = f.twin
+	if source == nil && f.Foreign == "" {
+		source = f.file
+	}
+	copied = source == nil
+	if !copied {
+		err := unix.Linkat(unix.AT_FDCWD, procPath(source), unix.AT_FDCWD, path, unix.AT_SYMLINK_FOLLOW)
+		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+			return nil, false, &os.PathError{Op: "link", Path: path, Err: err}
+		}
+		copied = err != nil
+	}
+	if copied {
+		if source, err = s.copyTo(f, path); err != nil {
+			return nil, false, err
+		}
+		_ = f.twin.Close()
+		f.twin, f.synced = source, true
+	}
+	if copied || f.letGo == nil {
+		s.hold(f, source)
+	}
+	return source, copied, nil
 }
 
 // findCopy opens the copy of a foreign file, if there is one and it is whole.
@@ -90,9 +99,8 @@ func (s *Store) copyTo(f *File, path string) (*os.File, error) {
 		return nil, err
 	}
 	if f.Foreign != "" {
-		// A file that was renamed over has only lost its name.
-		if now := version(f.FD()); now != f.Foreign && (isLinked(f.file) || withoutCtime(now) != withoutCtime(f.Foreign)) {
-			return nil, fmt.Errorf("%s has changed since the sandbox was created", f.file.Name())
+		if path, changed := f.Changed(); changed {
+			return nil, fmt.Errorf("%s has changed since the sandbox was created", path)
 		}
 	}
 	return os.Open(path)

@@ -2,7 +2,7 @@
 // snapshots, templates, suspended sandboxes and volumes. docs/snapshots.md gives
 // the formats.
 //
-// A running sandbox's files have no names, so a crash leaves none behind. A
+// A running sandbox's files have no names, unless its disk is kept, so a crash leaves none behind. A
 // snapshot is a folder of hard links to them, and the kernel frees a layer with
 // its last link and descriptor. Several processes may share a store. The folder
 // is trusted not to be hostile, but not to be whole.
@@ -94,7 +94,7 @@ func (s *Store) prepare() error {
 		return err
 	}
 	// Each time, since a backup may have left out those that were empty.
-	for _, name := range []string{ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, string(Snapshots), string(Templates), string(Suspended)} {
+	for _, name := range []string{ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, disksDir, string(Snapshots), string(Templates), string(Suspended)} {
 		if err := os.MkdirAll(s.Path(name), 0o700); err != nil {
 			return err
 		}
@@ -136,6 +136,16 @@ func (s *Store) WriteFile(path string, data []byte) error {
 	}
 	if err != nil {
 		_ = os.Remove(temporary) // it may not have been made
+		return err
+	}
+	return syncDir(filepath.Dir(path))
+}
+
+// RemoveFile removes a file of the state folder durably, if it is there.
+func (s *Store) RemoveFile(path string) error {
+	if err := os.Remove(path); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
 		return err
 	}
 	return syncDir(filepath.Dir(path))

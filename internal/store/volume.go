@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/ext4"
+	"github.com/bulkhead-vm/bulkhead/internal/layer"
 )
 
 const (
@@ -145,4 +146,34 @@ func (s *Store) checkSuspended(name string, write bool, except string) error {
 		}
 	}
 	return err
+}
+
+// VolumeDisplaced reports whether disk, which a guest has as that volume, is no longer
+// the store's file. So it is once the state folder has been moved to another disk.
+func (s *Store) VolumeDisplaced(name string, disk *os.File) bool {
+	return !isAt(disk, s.Path(volumesDir, name, volumeDisk))
+}
+
+// SyncVolume makes what a guest has written to a volume durable in the store.
+func (s *Store) SyncVolume(m Mount, disk *os.File) error {
+	if m.ReadOnly || !s.VolumeDisplaced(m.Name, disk) {
+		return disk.Sync()
+	}
+	if v, err := s.volume(m.Name); err != nil {
+		return err
+	} else if v.Generation != m.Generation {
+		return fmt.Errorf("volume %q was moved, and then given another writer: %w", m.Name, ErrStale)
+	}
+	out, err := os.OpenFile(s.scratch(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(out.Name())
+	if err := errors.Join(layer.CopySparse(out, disk), out.Sync(), out.Close()); err != nil {
+		return err
+	}
+	if err := os.Rename(out.Name(), s.Path(volumesDir, m.Name, volumeDisk)); err != nil {
+		return err
+	}
+	return syncDir(s.Path(volumesDir, m.Name))
 }
