@@ -196,6 +196,21 @@ func (c *Client) Resume(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/resume", nil)
 }
 
+// Restart boots a sandbox afresh on its own disk, even one that has ended.
+func (c *Client) Restart(ctx context.Context, id string) error {
+	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/restart", nil)
+}
+
+// Drain suspends every sandbox, and has the daemon start no more. A key may not.
+func (c *Client) Drain(ctx context.Context) error {
+	return c.do(ctx, http.MethodPost, own+"/drain", nil)
+}
+
+// CancelDrain undoes Drain, as the daemon's next start does.
+func (c *Client) CancelDrain(ctx context.Context) error {
+	return c.do(ctx, http.MethodDelete, own+"/drain", nil)
+}
+
 // Fork makes n running copies of a sandbox, or none.
 func (c *Client) Fork(ctx context.Context, id string, n int) ([]Sandbox, error) {
 	return fetch[[]Sandbox](ctx, c, http.MethodPost, own+sandboxPath(id)+"/fork", map[string]int{"count": n})

@@ -32,6 +32,8 @@ type Spec struct {
 	SuspendOnTimeout bool          `json:"suspend_on_timeout,omitempty"`
 	// PublicPorts lets HTTP requests reach the guest's ports without a token.
 	PublicPorts bool `json:"public_ports,omitempty"`
+	// AutoResume lets any request wake it from a suspension that was asked for.
+	AutoResume bool `json:"auto_resume,omitempty"`
 	// IdempotencyKey makes a repeated Create return the same sandbox, while it exists.
 	IdempotencyKey string `json:"-"`
 }
@@ -81,6 +83,10 @@ type Sandbox struct {
 	// State is "running", "paused", "suspended", or "ended" for the cause in Error.
 	State string `json:"state"`
 	Error string `json:"error,omitempty"`
+	// Held means that a write of the guest's has found the host's disk full, and waits for room.
+	Held bool `json:"held,omitempty"`
+	// MissingSecrets names the secrets whose values are gone, until SetPolicy gives them again.
+	MissingSecrets []string `json:"missing_secrets,omitempty"`
 	// Owner names the key that made it. It is empty for the operator.
 	Owner    string    `json:"owner,omitempty"`
 	Created  time.Time `json:"created"`
@@ -115,6 +121,7 @@ type Device struct {
 	Interrupts    uint64 `json:"interrupts"`
 	Failures      uint64 `json:"failures"`
 	LastFailure   string `json:"last_failure,omitempty"`
+	Held          bool   `json:"held,omitempty"`
 }
 
 // Snapshot describes a stored copy of a sandbox.
@@ -144,7 +151,8 @@ type Image struct {
 type Event struct {
 	Time time.Time `json:"time"`
 	// Kind is "created", "paused", "suspended", "resumed", "snapshotted",
-	// "rolled_back", "policy_set", "ended", "removed" or "network". The last event of
+	// "rolled_back", "restarted", "policy_set", "held", "released", "ended",
+	// "removed" or "network". The last event of
 	// a reader that fell behind is "overflow".
 	Kind    string `json:"kind"`
 	Sandbox string `json:"sandbox,omitempty"`

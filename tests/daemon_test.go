@@ -121,7 +121,7 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 	d := serve(t, "--domain=example.com")
 	key := d.cli("key", "create", "web")
 	c := d.as(key)
-	box, err := c.Create(t.Context(), servedSpec())
+	box, err := c.Create(t.Context(), client.Spec{Policy: &client.Policy{}, AutoResume: true})
 	require.NoError(t, err)
 	require.NoError(t, c.WriteFile(t.Context(), box.ID, "/server", strings.NewReader(ingressServer), 0o755))
 	d.cli("cp", fixture("debian/bin/busybox"), box.ID+":/busybox")
@@ -177,11 +177,13 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 		require.NoError(t, cmd.Process.Signal(syscall.SIGINT))
 		require.EqualError(t, cmd.Wait(), "exit status 130")
 	})
-	t.Run("only a sandbox with no command running is idle", func(t *testing.T) {
+	t.Run("only a sandbox with no command running and no work is idle", func(t *testing.T) {
 		busy := servedCreate(t, c, servedSpec())
 		d.cli("exec", "-d", busy, "sleep", "10000")
+		working := servedCreate(t, c, client.Spec{Policy: &client.Policy{}, Limits: client.Limits{CPU: 0.3}})
+		servedOutput(t, c, working, "sh", "-c", "sh -c 'while :; do :; done' >/dev/null 2>&1 &")
 		d.stop(syscall.SIGTERM)
-		d.args = append(d.args, "--idle=1s")
+		d.args = append(d.args, "--idle=2s")
 		d.start()
 		c := d.as(key)
 		awaitHost(t, func() bool { return servedState(t, c, box.ID) == "suspended" })
@@ -192,13 +194,14 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 		event := suspended()
 		require.Equal(t, [2]string{box.ID, "idle"}, [2]string{event.Sandbox, event.Detail})
 		require.Equal(t, "running", servedState(t, c, busy))
+		require.Equal(t, "running", servedState(t, c, working))
 		require.Equal(t, "woken", servedOutput(t, c, box.ID, "echo", "woken"))
 	})
 }
 
 func TestDaemonsShareARemoteStore(t *testing.T) {
-	remote := "--remote=" + t.TempDir()
-	first, second := serve(t, remote), serveAlone(t, remote)
+	remote, key := "--remote="+t.TempDir(), "--remote-key="+t.TempDir()+"/key"
+	first, second := serve(t, remote, key), serveAlone(t, remote, key)
 	one, two := first.as(first.cli("key", "create", "team")), second.as(second.cli("key", "create", "team"))
 	id := servedCreate(t, one, servedSpec())
 	require.NoError(t, one.WriteFile(t.Context(), id, "/mark", strings.NewReader("travelled"), 0o644))

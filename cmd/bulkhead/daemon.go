@@ -24,7 +24,9 @@ func daemonCommands() []*cobra.Command {
 		eachSandbox("rm", "Remove sandboxes", (*client.Client).Remove),
 		eachSandbox("pause", "Stop sandboxes, and keep their memory", (*client.Client).Pause),
 		eachSandbox("suspend", "Store sandboxes, and free their memory", (*client.Client).Suspend),
-		eachSandbox("resume", "Set paused or suspended sandboxes running", (*client.Client).Resume),
+		eachSandbox("resume", "Set paused or suspended sandboxes running", warningOfSecrets((*client.Client).Resume)),
+		eachSandbox("restart", "Boot sandboxes afresh on their own disks, even after a crash", warningOfSecrets((*client.Client).Restart)),
+		newDrainCommand(),
 		newForkCommand(), newSnapshotCommand(), newPolicyCommand(), newEventsCommand(), newForwardCommand(),
 		newConsoleCommand(), newStatsCommand(),
 	}
@@ -89,6 +91,33 @@ func eachSandbox(name, short string, action func(*client.Client, context.Context
 		})
 }
 
+// warningOfSecrets follows action with word of the secrets that the sandbox has lost.
+func warningOfSecrets(action func(*client.Client, context.Context, string) error) func(*client.Client, context.Context, string) error {
+	return func(c *client.Client, ctx context.Context, id string) error {
+		if err := action(c, ctx, id); err != nil {
+			return err
+		}
+		if box, _ := c.Sandbox(ctx, id); len(box.MissingSecrets) > 0 {
+			fmt.Fprintf(os.Stderr, "bulkhead: %s has lost the secrets %q; give them again with \"bulkhead policy\"\n", box.ID, box.MissingSecrets)
+		}
+		return nil
+	}
+}
+
+func newDrainCommand() *cobra.Command {
+	var cancel bool
+	cmd := withDaemon(&cobra.Command{
+		Use: "drain", Short: "Suspend every sandbox, and start no more until the daemon restarts", Args: cobra.NoArgs,
+	}, func(cmd *cobra.Command, c *client.Client, _ []string) error {
+		if cancel {
+			return c.CancelDrain(cmd.Context())
+		}
+		return c.Drain(cmd.Context())
+	})
+	cmd.Flags().BoolVar(&cancel, "cancel", false, "resume what was drained, and start sandboxes again")
+	return cmd
+}
+
 func wirePolicy(p *bulkhead.Policy) *client.Policy {
 	if p == nil {
 		return nil
@@ -145,6 +174,7 @@ func newCreateCommand() *cobra.Command {
 	flags.StringArrayVar(&labels, "label", nil, "label the sandbox, as `NAME=VALUE`")
 	flags.DurationVar(&spec.Timeout, "timeout", 0, "remove the sandbox after this long")
 	flags.BoolVar(&spec.SuspendOnTimeout, "suspend-on-timeout", false, "suspend it then, and do not remove it")
+	flags.BoolVar(&spec.AutoResume, "auto-resume", false, "let any request wake it, even after \"bulkhead suspend\"")
 	flags.BoolVar(&spec.PublicPorts, "public-ports", false, "let HTTP requests reach its ports without a token")
 	flags.StringVar(&spec.IdempotencyKey, "idempotency-key", "", "if a sandbox was made with this `key`, print its ID and make none")
 	return cmd
@@ -173,6 +203,9 @@ func newListCommand() *cobra.Command {
 				return cmp.Or(err, printIDs(cmd, boxes...))
 			}
 			return printList(cmd, boxes, "ID\tSTATE\tTEMPLATE\tCPUS\tMEMORY\tKEY\tCREATED\tDEADLINE", func(b client.Sandbox) string {
+				if b.Held {
+					b.State += " (held: the host's disk is full)"
+				}
 				return fmt.Sprintf("%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s", b.ID, b.State, b.Template, b.CPUs, imageSize(b.Memory),
 					cmp.Or(b.Owner, "-"), localTime(b.Created), localTime(b.Deadline))
 			})

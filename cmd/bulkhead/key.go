@@ -22,12 +22,13 @@ func keyAction(action func(*cobra.Command, keys.Dir, []string) error) func(*cobr
 
 func newKeyCommand() *cobra.Command {
 	quota := keys.DefaultQuota
+	var images []string
 	create := &cobra.Command{
 		Use:   "create NAME",
 		Short: "Make a key, and print it this once",
 		Args:  cobra.ExactArgs(1),
 		RunE: keyAction(func(cmd *cobra.Command, dir keys.Dir, args []string) error {
-			secret, err := dir.Create(args[0], quota)
+			secret, err := dir.Create(args[0], quota, images...)
 			if err != nil {
 				return err
 			}
@@ -41,9 +42,10 @@ func newKeyCommand() *cobra.Command {
 	flags.Int64Var(&quota.Sandboxes, "sandboxes", quota.Sandboxes, "the `number` of sandboxes that it may have, suspended ones included")
 	flags.Int64Var(&quota.CPUs, "cpus", quota.CPUs, "their `number` of vCPUs in all")
 	flags.Var(sizeFlag{&quota.Memory}, "memory", "their memory in all")
-	flags.Var(sizeFlag{&quota.Disk}, "disk", "their disks and its volumes in all")
+	flags.Var(sizeFlag{&quota.Disk}, "disk", "their disks and its volumes, snapshots and images in all")
 	flags.Int64Var(&quota.Snapshots, "snapshots", quota.Snapshots, "the `number` of snapshots that it may have")
 	flags.Int64Var(&quota.Rate, "rate", quota.Rate, "`requests` a second")
+	flags.StringArrayVar(&images, "image", nil, "let it use the private images of this `name`, which may end in *")
 	flags.Lookup("memory").DefValue, flags.Lookup("disk").DefValue = imageSize(quota.Memory), imageSize(quota.Disk)
 	return group("key", "Make, list and remove the daemon's API keys", create, withJSONFlag(&cobra.Command{
 		Use:   "ls",

@@ -98,6 +98,8 @@ func newRootCommand() *cobra.Command {
 	flags.String("state", "", "the state `folder` (default $BULKHEAD_STATE, or "+bulkhead.DefaultStateDir+")")
 	flags.String("cgroup-parent", "", "the `cgroup` to put sandboxes below")
 	flags.Bool("no-cgroups", false, "run with no limits on CPU time and the VMM's memory")
+	flags.Var(sizeFlag{new(int64)}, "memory-limit", "the most of the host's memory that all sandboxes may take (default nine tenths)")
+	flags.Var(sizeFlag{new(int64)}, "disk-reserve", "the free space below which no sandbox is made (default a twentieth of the disk, up to 4G)")
 	flags.Bool("no-core-scheduling", false, "let sandboxes share a core's threads with other processes")
 	flags.String("cpu-model", "", "offer guests this `model`: host, x86-64-v2, x86-64-v3 or x86-64-v4 (default host)")
 	flags.String("log-level", "", "the least `level` to log: debug, info, warn or error (default warn, and info for serve)")
@@ -165,8 +167,10 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 			return config, fmt.Errorf("--guest-timeout or BULKHEAD_GUEST_TIMEOUT %q: use a duration such as 5m", timeout)
 		}
 	}
+	size := func(flag string) int64 { return *cmd.Flags().Lookup(flag).Value.(sizeFlag).bytes }
+	config.MemoryLimit, config.DiskReserve = size("memory-limit"), size("disk-reserve")
 	limits := &config.ImageLimits
-	limits.Size = *cmd.Flags().Lookup("image-size").Value.(sizeFlag).bytes
+	limits.Size = size("image-size")
 	for name, limit := range map[string]*int64{"image-entries": &limits.Entries, "image-ratio": &limits.Ratio} {
 		if *limit, _ = cmd.Flags().GetInt64(name); *limit < 1 && cmd.Flags().Changed(name) {
 			return config, fmt.Errorf("--%s must be at least 1", name)

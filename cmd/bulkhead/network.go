@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"sync"
 
@@ -123,7 +124,9 @@ func upstreamConfig(flags *pflag.FlagSet) (u bulkhead.Upstream, err error) {
 type auditLog struct {
 	mu   sync.Mutex
 	file *os.File
-	err  error
+	err  error // the first
+	lost int   // events since the last that was written
+	log  *slog.Logger
 }
 
 func registerAuditFlag(flags *pflag.FlagSet) {
@@ -132,7 +135,7 @@ func registerAuditFlag(flags *pflag.FlagSet) {
 
 // openAudit sets *events if the flag asks for a log. Call finish once the engine
 // is closed: it reports any event that could not be written.
-func openAudit(flags *pflag.FlagSet, events *func(bulkhead.Event)) (finish func() error, err error) {
+func openAudit(flags *pflag.FlagSet, events *func(bulkhead.Event), logger *slog.Logger) (finish func() error, err error) {
 	if !flags.Changed("audit") {
 		return func() error { return nil }, nil
 	}
@@ -141,7 +144,7 @@ func openAudit(flags *pflag.FlagSet, events *func(bulkhead.Event)) (finish func(
 	if err != nil {
 		return nil, fmt.Errorf("--audit: %w", err)
 	}
-	log := &auditLog{file: file}
+	log := &auditLog{file: file, log: logger}
 	*events = log.write
 	return log.close, nil
 }
@@ -150,7 +153,17 @@ func (l *auditLog) write(e bulkhead.Event) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	// An event is one write, so that several processes can share the file.
-	l.err = cmp.Or(l.err, json.NewEncoder(l.file).Encode(e))
+	err := json.NewEncoder(l.file).Encode(e)
+	switch {
+	case err != nil:
+		if l.lost++; l.lost == 1 {
+			l.log.Error("the audit log cannot be written, and is losing events", "error", err)
+		}
+		l.err = cmp.Or(l.err, err)
+	case l.lost > 0:
+		l.log.Warn("the audit log is being written again", "lost", l.lost)
+		l.lost = 0
+	}
 }
 
 func (l *auditLog) close() error {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 	"testing"
@@ -72,9 +73,12 @@ func TestAnAuditLogThatCannotBeWrittenIsAnError(t *testing.T) {
 	registerAuditFlag(flags)
 	require.NoError(t, flags.Parse([]string{"--audit=/dev/full"}))
 	var events func(bulkhead.Event)
-	finish, err := openAudit(flags, &events)
+	var log strings.Builder
+	finish, err := openAudit(flags, &events, slog.New(slog.NewTextHandler(&log, nil)))
 	require.NoError(t, err)
 	events(bulkhead.Event{})
+	events(bulkhead.Event{})
+	assert.Equal(t, 1, strings.Count(log.String(), "is losing events"), "at once, and once")
 	assert.ErrorContains(t, finish(), "incomplete")
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -76,7 +77,7 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 	}
 	// An output may bring links, which a later one inside it would follow.
 	slices.SortStableFunc(outputs, func(a, b [2]string) int { return depth(b[1]) - depth(a[1]) })
-	finishAudit, err := openAudit(cmd.Flags(), &spec.Events)
+	finishAudit, err := openAudit(cmd.Flags(), &spec.Events, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 	if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -27,6 +28,7 @@ const socketName = "bulkhead.sock"
 type serveFlags struct {
 	config                  daemon.Config
 	socket, listen, monitor string
+	remoteKey               string
 	certificate, key        string
 	noTLS                   bool
 	ceiling                 networkFlags
@@ -43,7 +45,8 @@ func newServeCommand() *cobra.Command {
 		Long: `Run the daemon. It listens on a Unix socket, and with --listen on TCP too, where a
 request needs a key from "bulkhead key create".
 
-Sandboxes go on running when it stops, and it adopts them when it starts again.`,
+Sandboxes go on running when it stops, and it adopts them when it starts again. When
+systemd shuts the host down it suspends them first, as "bulkhead drain" does.`,
 		Example: "  bulkhead serve --listen 127.0.0.1:3000 --template base=image:python:3.13 --allow public",
 		Args:    cobra.NoArgs,
 		RunE:    f.run,
@@ -66,6 +69,7 @@ Sandboxes go on running when it stops, and it adopts them when it starts again.`
 	flags.Var(sizeFlag{&c.MaxMemory}, "max-memory", "their guests' memory in all (default twice the host's)")
 	flags.DurationVar(&c.Idle, "idle", 15*time.Minute, "suspend a sandbox that goes unused for this long, or with 0 never")
 	flags.StringVar(&f.remote, "remote", "", "suspend to this `store`: a folder, or s3://BUCKET/PREFIX?endpoint=URL&region=R")
+	flags.StringVar(&f.remoteKey, "remote-key", "", "the `file` with the key that the store's hosts share (default remote.key in the state folder)")
 	flags.IntVar(&f.spares, "spares", 2, "the `number` of empty jails to keep ready")
 	registerAuditFlag(flags)
 	return cmd
@@ -131,7 +135,7 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	}
 	e := &config.Engine
 	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), logging))
-	e.Spares, e.Remote = cmp.Or(f.spares, -1), f.remote
+	e.Spares, e.Remote, e.RemoteKeyFile = cmp.Or(f.spares, -1), f.remote, f.remoteKey
 	if strings.HasPrefix(f.remote, "s3://") {
 		e.RemoteCredentials = bulkhead.RemoteCredentials{
 			AccessKey: os.Getenv("AWS_ACCESS_KEY_ID"), SecretKey: os.Getenv("AWS_SECRET_ACCESS_KEY"), SessionToken: os.Getenv("AWS_SESSION_TOKEN"),
@@ -185,7 +189,7 @@ func (f *serveFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		defer tcp.Close()
 		listeners, addresses = append(listeners, tcp), append(addresses, "tcp", tcp.Addr().String())
 	}
-	finishAudit, err := openAudit(cmd.Flags(), &config.Engine.Events)
+	finishAudit, err := openAudit(cmd.Flags(), &config.Engine.Events, config.Engine.Logger)
 	if err != nil {
 		return err
 	}
@@ -219,19 +223,9 @@ func (f *serveFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	if err := notifyReady(); err != nil {
 		log.Warn("could not tell systemd that the daemon is ready", "error", err)
 	}
-	return server.Serve(cmd.Context(), append(listeners, socket)...)
-}
-
-// notifyReady is for a unit with Type=notify. See sd_notify(3).
-func notifyReady() error {
-	path := os.Getenv("NOTIFY_SOCKET")
-	if path == "" {
-		return nil
+	err = server.Serve(cmd.Context(), append(listeners, socket)...)
+	if hostIsGoingDown() {
+		err = errors.Join(err, server.Drain(context.Background()))
 	}
-	conn, err := net.Dial("unixgram", path)
-	if err != nil {
-		return err
-	}
-	_, err = conn.Write([]byte("READY=1"))
-	return errors.Join(err, conn.Close())
+	return err
 }

@@ -30,17 +30,21 @@ const (
 
 var errStranger = refuse(http.StatusUnauthorized, "the API key or the sandbox's token is missing or wrong")
 
-// caller is who sent a request: a key, or with no name the operator.
-type caller keys.Key
+// caller is who sent a request: a key, or the operator. The zero value is a stranger, who
+// owns nothing and has no quota.
+type caller struct {
+	keys.Key
+	operator bool
+}
 
-func (c caller) isOperator() bool { return c.Name == "" }
+var theOperator = caller{operator: true}
 
-func (c caller) owns(owner string) bool { return c.isOperator() || c.Name == owner }
+func (c caller) owns(owner string) bool { return c.operator || c.Name != "" && c.Name == owner }
 
 // stored returns the engine's name for one of the caller's snapshots or volumes. A
 // key's name has no dot, so no two keys share one.
 func (c caller) stored(name string) string {
-	if c.isOperator() {
+	if c.operator {
 		return name
 	}
 	return c.Name + "." + name
@@ -48,7 +52,7 @@ func (c caller) stored(name string) string {
 
 // shown is the reverse of stored.
 func (c caller) shown(name string) string {
-	if c.isOperator() {
+	if c.operator {
 		return name
 	}
 	return strings.TrimPrefix(name, c.Name+".")
@@ -58,14 +62,14 @@ func (c caller) shown(name string) string {
 func (s *Server) identify(r *http.Request) (caller, error) {
 	secret := r.Header.Get(headerKey)
 	if operator, _ := r.Context().Value(operatorKey{}).(bool); operator && secret == "" {
-		return caller{}, nil
+		return theOperator, nil
 	}
 	return s.known(s.keys.Check(secret))
 }
 
 func (s *Server) known(key keys.Key, err error) (caller, error) {
 	if err == nil {
-		return caller(key), nil
+		return caller{Key: key}, nil
 	}
 	if !errors.Is(err, keys.ErrUnknown) {
 		s.log.Error("a key cannot be read", "error", err)
@@ -76,25 +80,31 @@ func (s *Server) known(key keys.Key, err error) (caller, error) {
 // ownerOf fails once the owner's key has been removed, and so do the sandbox's tokens.
 func (s *Server) ownerOf(b *sandbox) (caller, error) {
 	if b.owner == "" {
-		return caller{}, nil
+		return theOperator, nil
 	}
 	return s.known(s.keys.Get(b.owner))
 }
 
-// token derives one of a sandbox's tokens. Forks share a seed, but not an ID. A sandbox
-// that no daemon made has no seed, and so no token.
-func (b *sandbox) token(purpose string) string {
+// token derives one of a sandbox's tokens. Forks share a seed, but not an ID, and a new key
+// of the owner's name has new tokens. A sandbox that no daemon made has no seed, and so no token.
+func (b *sandbox) token(purpose string, owner caller) string {
 	seed := b.record().Seed
-	if seed == "" {
+	if seed == "" || !owner.owns(b.owner) {
 		return ""
 	}
-	mac := hmac.New(sha256.New, []byte(seed))
+	mac := hmac.New(sha256.New, []byte(seed+owner.ID))
 	mac.Write([]byte(purpose + ":" + b.ID()))
 	return base64.RawURLEncoding.EncodeToString(mac.Sum(nil))
 }
 
-func (b *sandbox) guestToken() string { return b.token("guest") }
-func (b *sandbox) portToken() string  { return b.token("ports") }
+// The purposes of a token.
+const forGuest, forPorts = "guest", "ports"
+
+// currentToken is empty once the owner's key has been removed.
+func (b *sandbox) currentToken(purpose string) string {
+	owner, _ := b.server.ownerOf(b)
+	return b.token(purpose, owner)
+}
 
 func matches(given, want string) bool {
 	return want != "" && subtle.ConstantTimeCompare([]byte(given), []byte(want)) == 1
@@ -127,7 +137,7 @@ func signed(r *http.Request, token string) bool {
 type tenant struct {
 	// These are under Server.mu.
 	api, ports  allowance
-	volumeBytes int64
+	storedBytes int64 // of its volumes, snapshots and images
 
 	// shelf is held while the key's snapshots or volumes are counted. It guards
 	// pending, the number of snapshots that are being taken.
@@ -148,12 +158,25 @@ func (s *Server) tenant(name string) *tenant {
 	return s.tenants[name]
 }
 
-// charge counts a request against its key. Those to guests' ports, which strangers may
-// send, have an allowance of their own.
-func (s *Server) charge(c caller, port bool) (end func(), err error) {
-	if c.isOperator() {
-		return func() {}, nil
+// charge counts a request against its key, and ties it to the key, until end. Those to
+// guests' ports, which strangers may send, have an allowance of their own.
+func (s *Server) charge(c *call, port bool) (end func(), err error) {
+	key := c.Key
+	if c.operator {
+		if !port {
+			return func() {}, nil
+		}
+		key.Quota = keys.DefaultQuota
 	}
+	uncount, err := s.count(&key, port)
+	if err != nil {
+		return nil, err
+	}
+	untie := s.tie(c)
+	return func() { untie(); uncount() }, nil
+}
+
+func (s *Server) count(c *keys.Key, port bool) (end func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a := &s.tenant(c.Name).api
@@ -164,7 +187,7 @@ func (s *Server) charge(c caller, port bool) (end func(), err error) {
 		a.limiter = rate.NewLimiter(limit, 2*int(limit))
 	}
 	if a.inFlight >= maxInFlight || !a.limiter.Allow() {
-		return nil, because(reasonRate, refuse(http.StatusTooManyRequests, "the key is limited to %d requests a second, and %d at once", c.Quota.Rate, maxInFlight))
+		return nil, because(reasonRate, refuse(http.StatusTooManyRequests, "the limit is %d requests a second, and %d at once", c.Quota.Rate, maxInFlight))
 	}
 	a.inFlight++
 	return func() {

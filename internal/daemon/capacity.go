@@ -48,8 +48,11 @@ func (s *Server) reserve(ctx context.Context, who caller, c *claim) (existing *s
 func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *claim, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.draining && c.host.sandboxes > 0 {
+		return nil, nil, errDraining
+	}
 	quota, host := c.quota, c.host
-	quota.disk += s.tenant(c.owner).volumeBytes
+	quota.disk += s.tenant(c.owner).storedBytes
 	for other := range s.claims {
 		if host.add(other.host); other.owner == c.owner {
 			if quota.add(other.quota); c.once != "" && other.once == c.once {
@@ -75,7 +78,7 @@ func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *cla
 		{"sandboxes", c.quota.sandboxes, quota.sandboxes, who.Quota.Sandboxes}, {"vCPUs", c.quota.cpus, quota.cpus, who.Quota.CPUs},
 		{"bytes of memory", c.quota.memory, quota.memory, who.Quota.Memory}, {"bytes of disk", c.quota.disk, quota.disk, who.Quota.Disk},
 	} {
-		if !who.isOperator() && b.asked > 0 && b.total > b.most {
+		if !who.operator && b.asked > 0 && b.total > b.most {
 			return nil, nil, overQuota(b.what, b.total, b.most)
 		}
 	}
@@ -101,18 +104,35 @@ func (s *Server) release(c *claim) {
 	close(c.done)
 }
 
-// countVolumes brings each key's total up to date.
-func (s *Server) countVolumes() error {
+// countStored brings each key's total of volumes, snapshots and images up to date.
+func (s *Server) countStored() {
 	s.counting.Lock()
 	defer s.counting.Unlock()
-	volumes, err := s.engine.Volumes()
+	totals, snapshots := map[string]int64{}, map[string][]string{}
+	for _, v := range s.volumes(theOperator) {
+		totals[v.Labels[labelOwner]] += v.Size
+	}
+	for _, snapshot := range s.snapshots(theOperator) {
+		owner := snapshot.Labels[labelOwner]
+		snapshots[owner] = append(snapshots[owner], snapshot.Name)
+	}
+	all, _ := s.keys.List() // one that cannot be read can ask for nothing
+	images := s.images()
+	for _, key := range all {
+		totals[key.Name] += s.engine.SnapshotBytes(snapshots[key.Name]...)
+		held, _ := s.keys.Images(key.Name) // nor can it get an image
+		for _, image := range images {
+			if held[image.Name] != "" {
+				totals[key.Name] += image.Size
+			}
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range s.tenants {
-		t.volumeBytes = 0
+		t.storedBytes = 0
 	}
-	for _, v := range volumes {
-		s.tenant(v.Labels[labelOwner]).volumeBytes += v.Size
+	for name, total := range totals {
+		s.tenant(name).storedBytes = total
 	}
-	return err
 }

@@ -84,7 +84,7 @@ func policyText(p *bulkhead.Policy) (text client.Policy) {
 // policy reads a caller's policy. A key's must lie within the ceiling, and gets its
 // deny rules.
 func (c *ceiling) policy(who caller, text client.Policy) (p *bulkhead.Policy, err error) {
-	if !who.isOperator() {
+	if !who.operator {
 		rules, err := parseEach(text.Allow, policy.ParseAllow)
 		if err != nil {
 			return nil, err
@@ -182,7 +182,7 @@ func (c *ceiling) allowsImage(who caller, image string) bool {
 		host = name.DefaultRegistry
 	}
 	registry, err := name.NewRegistry(host)
-	return who.isOperator() || err == nil && slices.Contains(c.registries, registry.RegistryStr())
+	return who.operator || err == nil && slices.Contains(c.registries, registry.RegistryStr())
 }
 
 func (c *ceiling) checkImage(who caller, image string) error {

@@ -11,11 +11,12 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/keys"
 	"github.com/bulkhead-vm/bulkhead/internal/policy"
 )
 
 var (
-	team = caller{Name: "team"}
+	team = caller{Key: keys.Key{Name: "team"}}
 	// hostAddress plays a public address of the host's. No test here sends a packet.
 	hostAddress = netip.MustParseAddr("11.0.0.1")
 )
@@ -58,7 +59,7 @@ func TestTheCeiling(t *testing.T) {
 		for _, rule := range rules.beyond {
 			_, err := c.policy(team, client.Policy{Allow: []string{rule}})
 			assert.ErrorContains(t, err, "beyond", "%s under %s", rule, top)
-			_, err = c.policy(caller{}, client.Policy{Allow: []string{rule}})
+			_, err = c.policy(theOperator, client.Policy{Allow: []string{rule}})
 			assert.NoError(t, err)
 		}
 	}

@@ -39,6 +39,8 @@ type order struct {
 	record record
 	// noNetwork is set if the root is a snapshot that has no network device.
 	noNetwork bool
+	// shared is set if the root is one of the daemon's templates, which anyone may use.
+	shared bool
 }
 
 // useTemplate makes name the root, if it is one of the caller's snapshots or one of the
@@ -52,6 +54,7 @@ func (s *Server) useTemplate(who caller, o *order, name string) (found bool, err
 		if !ok && name != defaultTemplate {
 			return false, nil
 		}
+		o.shared = true
 		spec.Image, spec.RootFS, spec.CPUModel = shared.Image, shared.RootFS, cmp.Or(spec.CPUModel, shared.CPUModel)
 		spec.CPUs, spec.Memory, spec.Disk = cmp.Or(spec.CPUs, shared.CPUs), cmp.Or(spec.Memory, shared.Memory), cmp.Or(spec.Disk, shared.Disk)
 		if shared.Snapshot == "" {
@@ -116,6 +119,11 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 		return existing, nil
 	}
 	defer s.release(room)
+	if spec.Image != "" && !o.shared {
+		if err := s.admitImage(c, spec.Image); err != nil {
+			return nil, err
+		}
+	}
 
 	r.run(r.Timeout)
 	spec.Labels = r.labels()
@@ -142,6 +150,9 @@ func (s *Server) welcome(c *call, box *bulkhead.Sandbox, detail string) (*sandbo
 	}
 	if err != nil {
 		return nil, errors.Join(err, box.Remove())
+	}
+	if detail != "" || box.Info().Snapshot != "" {
+		b.guest.EnforceTimeouts() // it is a copy, with commands running
 	}
 	b.announce("created", detail)
 	return b, nil

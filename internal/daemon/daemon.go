@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -24,8 +25,10 @@ import (
 
 const (
 	maxHeaderBytes = 64 << 10
-	// drainTime is how long calls that change something have to finish at a stop.
-	drainTime  = 30 * time.Second
+	// changeTime is how long calls that change something have to finish at a stop. The
+	// rest, whose clients may have stopped reading, then have lastWords.
+	changeTime = 30 * time.Second
+	lastWords  = time.Second
 	pruneEvery = time.Hour
 	// searchRate bounds, per second, the searches that a stranger can cause.
 	searchRate = 100
@@ -66,13 +69,20 @@ type Server struct {
 	stopping context.Context
 	stop     context.CancelFunc
 
-	// counting keeps an older count of the volumes from replacing a newer.
+	// opened is closed once engine is set.
+	opened chan struct{}
+	// changes counts the open calls that change something.
+	changes atomic.Int64
+
+	// counting keeps an older count of what is stored from replacing a newer.
 	counting sync.Mutex
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
 	claims    map[*claim]bool
 	tenants   map[string]*tenant
+	leases    map[string]*lease
+	draining  bool
 }
 
 // Open opens the engine, and adopts the sandboxes that an earlier daemon left.
@@ -89,6 +99,7 @@ func open(config Config) (_ *Server, err error) {
 		searches:  rate.NewLimiter(searchRate, searchRate),
 		document:  sync.OnceValues(OpenAPI),
 		sandboxes: map[string]*sandbox{}, claims: map[*claim]bool{}, tenants: map[string]*tenant{},
+		leases: map[string]*lease{}, opened: make(chan struct{}),
 	}
 	if s.ceiling, err = newCeiling(config.Ceiling, config.Registries); err != nil {
 		return nil, err
@@ -101,13 +112,17 @@ func open(config Config) (_ *Server, err error) {
 			audit(e)
 		}
 	}
+	config.Engine.Notices = s.heed
 	if s.engine, err = bulkhead.Open(config.Engine); err != nil {
+		s.stop()
 		return nil, err
 	}
-	if err := s.countVolumes(); err != nil {
-		s.log.Error("some volumes cannot be read", "error", err)
-	}
+	close(s.opened)
+	s.countStored()
 	s.adoptAll(bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended)
+	go s.watchKeys()
+	go s.relievePressure()
+	go func() { _ = s.resumeDrained(s.stopping) }() // it logs its failures
 	if config.Engine.Remote != "" {
 		go s.pruneRemote()
 	}
@@ -160,9 +175,17 @@ func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) (err erro
 	case <-ctx.Done():
 	}
 	s.stop()
-	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTime)
+	stop, cancel := context.WithTimeout(context.WithoutCancel(ctx), changeTime)
 	defer cancel()
-	if server.Shutdown(drain) != nil {
+	go func() {
+		for quiet := 0; quiet < 10 && stop.Err() == nil; time.Sleep(lastWords / 10) {
+			if quiet++; s.changes.Load() > 0 {
+				quiet = 0
+			}
+		}
+		cancel()
+	}()
+	if server.Shutdown(stop) != nil {
 		s.log.Warn("some requests were cut short")
 	}
 	return errors.Join(err, server.Close())
@@ -178,6 +201,11 @@ func (s *Server) untilStop(r *http.Request) (_ *http.Request, end func()) {
 func (s *Server) ready(*call, *none) (none, error) {
 	if s.stopping.Err() != nil {
 		return none{}, refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.draining {
+		return none{}, errDraining
 	}
 	return none{}, nil
 }

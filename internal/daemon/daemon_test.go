@@ -249,7 +249,7 @@ func TestTheMonitorServesOnlyMetricsAndHealth(t *testing.T) {
 
 func TestASlowReaderOfEventsIsCutOff(t *testing.T) {
 	var all events
-	r, err := all.subscribe(caller{}, "")
+	r, err := all.subscribe(theOperator, "")
 	require.NoError(t, err)
 	for range maxUnread + 10 {
 		all.publish("", &client.Event{})

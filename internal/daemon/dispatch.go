@@ -139,11 +139,17 @@ func (s *Server) dispatch(c *call, r *route) (err error) {
 	if err != nil {
 		return err
 	}
-	end, err := s.charge(c.caller, false)
-	if err != nil {
-		return err
+	if r.access != byAnyone {
+		end, err := s.charge(c, false)
+		if err != nil {
+			return err
+		}
+		defer end()
 	}
-	defer end()
+	if r.access == byKey && r.Method != http.MethodGet {
+		s.changes.Add(1)
+		defer s.changes.Add(-1)
+	}
 	query, err := url.ParseQuery(c.r.URL.RawQuery)
 	if err != nil {
 		return invalid("the query is malformed: %.200v", err)
@@ -170,7 +176,7 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 	if err != nil && c.w.status == 0 {
 		failure := *s.describeError(err)
 		if level = slog.LevelInfo; failure.Status == http.StatusInternalServerError {
-			if level = slog.LevelError; !c.isOperator() || r.Context().Value(operatorKey{}) != true {
+			if level = slog.LevelError; !c.operator || r.Context().Value(operatorKey{}) != true {
 				failure.Message = "the daemon failed, and its log says why" // the cause may name the host's paths
 			}
 		}

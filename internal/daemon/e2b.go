@@ -95,9 +95,9 @@ func (b *sandbox) e2bIdentity(info *bulkhead.Info) e2bIdentity {
 }
 
 func (b *sandbox) e2bAccess() e2bAccess {
-	access := e2bAccess{e2bIdentity: b.e2bIdentity(new(b.Info())), Token: b.guestToken()}
+	access := e2bAccess{e2bIdentity: b.e2bIdentity(new(b.Info())), Token: b.currentToken(forGuest)}
 	if !b.record().PublicPorts {
-		access.PortToken = b.portToken()
+		access.PortToken = b.currentToken(forPorts)
 	}
 	return access
 }
@@ -108,7 +108,7 @@ func (b *sandbox) e2bDescribe() e2bSandbox {
 		e2bIdentity: b.e2bIdentity(&info), State: b.e2bState(), Started: info.Created, DiskMB: info.Disk >> 20,
 		Ends: cmp.Or(r.Parked, r.Deadline, info.Created.Add(maxTimeout)), Metadata: r.Metadata, Volumes: r.Volumes,
 	}
-	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = r.AutoResume != nil && *r.AutoResume, "kill"
+	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = r.AutoResume, "kill"
 	if r.SuspendOnTimeout {
 		out.Lifecycle.OnTimeout = "pause"
 	}
@@ -136,9 +136,7 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 		spec:   bulkhead.Spec{CPUs: in.CPUs, Memory: int64(in.MemoryMB) << 20},
 		record: record{Metadata: in.Metadata, SuspendOnTimeout: in.AutoPause, PublicPorts: !isFalse(in.Network.PublicTraffic)},
 	}
-	if in.AutoResume != nil {
-		o.record.AutoResume = &in.AutoResume.Enabled
-	}
+	o.record.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
 	var badTimeout, badRetention, badEnv error
 	o.record.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)
 	o.record.Retention, badRetention = seconds(in.Retention, 0)

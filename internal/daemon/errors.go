@@ -61,8 +61,9 @@ var statuses = []struct {
 	{http.StatusNotFound, []error{bulkhead.ErrNotFound, bulkhead.ErrImageNotFound, bulkhead.ErrClosed}},
 	{http.StatusConflict, []error{
 		bulkhead.ErrState, bulkhead.ErrExists, bulkhead.ErrInUse, bulkhead.ErrImageInUse, bulkhead.ErrWritableVolume, bulkhead.ErrStale, bulkhead.ErrCPU,
-		errors.ErrUnsupported,
+		bulkhead.ErrRootChanged, errors.ErrUnsupported,
 	}},
+	{http.StatusTooManyRequests, []error{bulkhead.ErrLimit}},
 	{http.StatusGatewayTimeout, []error{bulkhead.ErrUnresponsive}},
 	{http.StatusServiceUnavailable, []error{bulkhead.ErrHost, context.Canceled}},
 }
@@ -82,6 +83,9 @@ func (s *Server) describeError(err error) *client.Error {
 	}
 	if errors.Is(err, bulkhead.ErrClosed) && s.stopping.Err() != nil {
 		return refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+	}
+	if errors.Is(err, bulkhead.ErrFull) {
+		return &client.Error{Status: http.StatusServiceUnavailable, Message: err.Error(), Reason: reasonFull}
 	}
 	for _, full := range []error{syscall.ENOSPC, syscall.EDQUOT, syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE} {
 		if errors.Is(err, full) {

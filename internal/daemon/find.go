@@ -21,6 +21,7 @@ func (s *Server) adopt(box *bulkhead.Sandbox) (*sandbox, error) {
 	b := &sandbox{
 		Sandbox: box, server: s, guest: envd.New(box), owner: saved.Owner, created: info.Created,
 		load: loadOf(1, info.CPUs, info.Memory, info.Disk), turn: make(chan struct{}, 1), lastUsed: time.Now(),
+		activity: activity{at: time.Now()},
 	}
 	b.saved.Store(saved)
 	b.timer = time.AfterFunc(math.MaxInt64, b.tend)
@@ -36,10 +37,40 @@ func (s *Server) adopt(box *bulkhead.Sandbox) (*sandbox, error) {
 		return other, nil
 	}
 	go b.reportEnd()
-	if info.State != bulkhead.Suspended && !saved.Parked.IsZero() {
-		return b, b.amend(s.stopping, func(r *record) { r.run(r.Timeout) })
+	if info.State != bulkhead.Suspended && saved.stopped() {
+		return b, b.amend(s.stopping, (*record).restart)
 	}
 	return b, nil
+}
+
+// inherit adopts a sandbox that this daemon did not start.
+func (s *Server) inherit(box *bulkhead.Sandbox) {
+	b, err := s.adopt(box)
+	if err != nil {
+		s.log.Error("a sandbox cannot be adopted", "sandbox", box.ID(), "error", err)
+	}
+	if b != nil && b.State() == bulkhead.Running {
+		b.guest.EnforceTimeouts()
+	}
+}
+
+// heed acts on one of the engine's notices.
+func (s *Server) heed(n bulkhead.Notice) {
+	if n.Kind != bulkhead.NoticeAdopted {
+		if b := s.lookup(n.Sandbox); b != nil {
+			b.announce(string(n.Kind), "")
+		}
+		return
+	}
+	go func() {
+		select {
+		case <-s.opened:
+			if box, err := s.engine.Sandbox(n.Sandbox); err == nil {
+				s.inherit(box)
+			}
+		case <-s.stopping.Done():
+		}
+	}()
 }
 
 // adoptAll takes charge of the engine's sandboxes that are in one of states.
@@ -52,9 +83,7 @@ func (s *Server) adoptAll(states ...bulkhead.State) {
 		if b := s.lookup(box.ID()); b != nil && b.Sandbox == box || !slices.Contains(states, box.State()) {
 			continue
 		}
-		if _, err := s.adopt(box); err != nil {
-			s.log.Error("a sandbox cannot be adopted", "sandbox", box.ID(), "error", err)
-		}
+		s.inherit(box)
 	}
 	for _, b := range s.all() {
 		if b.State() == bulkhead.Closed {
@@ -80,11 +109,10 @@ func (s *Server) lookup(id string) *sandbox {
 func (s *Server) search(id string) (*sandbox, error) {
 	if b := s.lookup(id); b != nil {
 		if b.State() == bulkhead.Suspended {
-			select {
-			case b.turn <- struct{}{}:
+			// Otherwise whatever has the turn finds out.
+			if b.tryTurn() {
 				b.refresh()
 				b.yield()
-			default: // whatever has the turn finds out
 			}
 		}
 		if b.State() != bulkhead.Closed {

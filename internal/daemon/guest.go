@@ -69,23 +69,26 @@ func (s *Server) identifyForGuest(c *call) (err error) {
 	} else if signature && s.searches.Allow() {
 		candidates = s.all() // with E2B_SANDBOX_URL, only the signature says which is meant
 	}
+	owners := map[string]caller{} // a stranger stands for one whose key has gone
 	for _, b := range candidates {
-		if want := b.guestToken(); matches(token, want) || signed(c.r, want) {
+		if _, read := owners[b.owner]; !read {
+			owners[b.owner], _ = s.ownerOf(b)
+		}
+		if want := b.token(forGuest, owners[b.owner]); matches(token, want) || signed(c.r, want) {
 			if token == "" {
 				c.r.Header.Del("Authorization") // it names a user, and is not signed
 			}
-			c.box = b
-			c.caller, err = s.ownerOf(b)
-			return err
+			c.box, c.caller = b, owners[b.owner]
+			return nil
 		}
 	}
 	return errStranger
 }
 
-// wake is use, for a call that needs a running guest.
-func (s *Server) wake(c *call, unpark bool) (end func(), err error) {
-	if end, err = c.box.use(c.ctx, unpark); err == nil {
-		if state := c.box.State(); state != bulkhead.Running {
+// wake is use, for a call that needs a running guest or, if it is patient, a paused one.
+func (s *Server) wake(c *call, patient bool) (end func(), err error) {
+	if end, err = c.box.use(c.ctx, c.box.record().AutoResume); err == nil {
+		if state := c.box.State(); state != bulkhead.Running && (state != bulkhead.Paused || !patient) {
 			end()
 			return nil, gone(errors.Join(c.box.Err(), errors.New("sandbox "+c.box.ID()+" is "+string(state))).Error())
 		}
@@ -98,14 +101,18 @@ func (s *Server) wake(c *call, unpark bool) (end func(), err error) {
 }
 
 func (s *Server) serveGuest(c *call, route envd.Route) error {
-	auto := c.box.record().AutoResume
-	done, err := s.wake(c, auto != nil && *auto)
+	r, end := s.untilStop(c.r)
+	defer end()
+	if route.WaitsOutPause() {
+		if err := c.box.WaitResumed(r.Context()); err != nil {
+			return err
+		}
+	}
+	done, err := s.wake(c, route.WaitsOutPause())
 	if err != nil {
 		return err
 	}
 	defer done()
-	r, end := s.untilStop(c.r)
-	defer end()
 	return route.Serve(c.box.guest, c.w, r)
 }
 

@@ -2,13 +2,15 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"io"
 	"log"
 	"net/http"
 	"net/http/httputil"
 	"strconv"
 	"strings"
-	"sync"
+
+	"github.com/bulkhead-vm/bulkhead"
 )
 
 // maxGuestHeaderBytes bounds the head of a guest's response.
@@ -23,6 +25,9 @@ func portAddress(port string) (string, error) {
 
 // portClosed has the words that the SDKs look for.
 func portClosed(port string, err error) error {
+	if errors.Is(err, bulkhead.ErrLimit) {
+		return refuse(http.StatusTooManyRequests, "%v", err)
+	}
 	return refuse(http.StatusBadGateway, "the sandbox is running but the port is not open: %s: %.200v", port, err)
 }
 
@@ -37,19 +42,19 @@ func (s *Server) ingress(c *call, id, port string) error {
 		return err
 	}
 	who, unknown := s.identify(c.r)
-	if !b.record().PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.portToken()) && (unknown != nil || !who.owns(b.owner)) {
+	if !b.record().PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.currentToken(forPorts)) && (unknown != nil || !who.owns(b.owner)) {
 		return errStranger
 	}
 	if c.caller, err = s.ownerOf(b); err != nil {
 		return err
 	}
 	c.box = b
-	free, err := s.charge(c.caller, true)
+	free, err := s.charge(c, true)
 	if err != nil {
 		return err
 	}
 	defer free()
-	done, err := s.wake(c, !isFalse(b.record().AutoResume))
+	done, err := s.wake(c, false)
 	if err != nil {
 		return err
 	}
@@ -68,7 +73,7 @@ func (s *Server) ingress(c *call, id, port string) error {
 			if unknown == nil {
 				p.Out.Header.Del(headerKey)
 			}
-			if matches(p.In.Header.Get(headerToken), b.guestToken()) {
+			if matches(p.In.Header.Get(headerToken), b.token(forGuest, c.caller)) {
 				p.Out.Header.Del(headerToken)
 			}
 		},
@@ -94,7 +99,7 @@ func (s *Server) tunnel(c *call) error {
 	if !strings.EqualFold(c.r.Header.Get("Upgrade"), "tcp") {
 		return invalid(`this call needs HTTP/1.1 and "Upgrade: tcp"`)
 	}
-	done, err := s.wake(c, !isFalse(c.box.record().AutoResume))
+	done, err := s.wake(c, false)
 	if err != nil {
 		return err
 	}
@@ -112,24 +117,12 @@ func (s *Server) tunnel(c *call) error {
 	if _, err := io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"); err != nil {
 		return err
 	}
-	defer context.AfterFunc(s.stopping, func() { _, _ = guest.Close(), conn.Close() })()
+	r, end := s.untilStop(c.r)
+	defer end()
+	defer context.AfterFunc(r.Context(), func() { _, _ = guest.Close(), conn.Close() })()
 	if _, err := io.CopyN(guest, buffered, int64(buffered.Reader.Buffered())); err != nil {
 		return err
 	}
 	Splice(conn, guest)
 	return nil
-}
-
-// Splice copies both ways until both have ended, and passes on a half close.
-func Splice(a, b io.ReadWriteCloser) {
-	var both sync.WaitGroup
-	for to, from := range map[io.ReadWriteCloser]io.Reader{a: b, b: a} {
-		both.Go(func() {
-			_, err := io.Copy(to, from)
-			if half, ok := to.(interface{ CloseWrite() error }); err != nil || !ok || half.CloseWrite() != nil {
-				_, _ = a.Close(), b.Close()
-			}
-		})
-	}
-	both.Wait()
 }

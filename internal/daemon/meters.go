@@ -63,17 +63,21 @@ func (c census) Collect(metrics chan<- prometheus.Metric) {
 		metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc("bulkhead_"+name, help, nil, labels), prometheus.GaugeValue, float64(value))
 	}
 	counts := map[bulkhead.State]int64{}
-	var promised, used int64
+	var promised, used, held int64
 	for _, b := range c.all() {
 		state := b.State()
 		if counts[state]++; state == bulkhead.Running || state == bulkhead.Paused {
 			usage, _ := b.Usage() // there is none without cgroups
 			promised, used = promised+b.load.memory, used+int64(usage.Memory)
+			if b.Info().Held {
+				held++
+			}
 		}
 	}
 	for _, state := range []bulkhead.State{bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended} {
 		gauge("sandboxes", "Sandboxes in each state.", counts[state], prometheus.Labels{"state": string(state)})
 	}
+	gauge("sandboxes_held", "Sandboxes that wait for room on the host's disk.", held, nil)
 	gauge("sandboxes_limit", "The most that may be running or paused.", c.config.MaxSandboxes, nil)
 	gauge("guest_memory_bytes", "The memory of the guests that are running or paused.", promised, nil)
 	gauge("guest_memory_limit_bytes", "The most that it may be.", c.config.MaxMemory, nil)
@@ -92,7 +96,7 @@ func (s *Server) Monitor() http.Handler {
 var errOperatorOnly = refuse(http.StatusForbidden, "only the operator may do that, on the daemon's socket")
 
 func (s *Server) serveMetrics(c *call) error {
-	if !c.isOperator() {
+	if !c.operator {
 		return errOperatorOnly
 	}
 	s.meters.handler.ServeHTTP(c.w, c.r)

@@ -2,6 +2,8 @@ package daemon
 
 import (
 	"cmp"
+	"context"
+	"fmt"
 	"net/http"
 
 	"github.com/bulkhead-vm/bulkhead"
@@ -12,10 +14,11 @@ func (b *sandbox) describe() client.Sandbox {
 	info, r := b.Info(), b.record()
 	described := client.Sandbox{
 		ID: info.ID, State: string(info.State), Owner: b.owner, Created: info.Created, Deadline: r.due(), Template: b.template(&info),
-		CPUs: info.CPUs, CPUModel: info.CPUModel, Memory: info.Memory, Disk: info.Disk, Network: info.Network, Labels: r.Metadata, PortToken: b.portToken(),
+		CPUs: info.CPUs, CPUModel: info.CPUModel, Memory: info.Memory, Disk: info.Disk, Network: info.Network, Labels: r.Metadata, PortToken: b.currentToken(forPorts),
+		Held: info.Held, MissingSecrets: info.MissingSecrets,
 	}
 	if info.State == bulkhead.Ended {
-		described.Error = b.Err().Error()
+		described.Error = fmt.Sprint(b.Err())
 	}
 	return described
 }
@@ -30,10 +33,13 @@ func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, er
 			Image: in.Image, RootFS: in.RootFS, Cold: in.Cold, CPUs: in.CPUs, CPUModel: in.CPUModel, Memory: in.Memory, Disk: in.Disk,
 			Limits: bulkhead.Limits(in.Limits), Env: in.Env, User: in.User, Dir: in.Dir,
 		},
-		record: record{Template: cmp.Or(in.Image, in.RootFS), Metadata: in.Labels, Timeout: in.Timeout, SuspendOnTimeout: in.SuspendOnTimeout, PublicPorts: in.PublicPorts},
+		record: record{
+			Template: cmp.Or(in.Image, in.RootFS), Metadata: in.Labels, Timeout: in.Timeout,
+			SuspendOnTimeout: in.SuspendOnTimeout, AutoResume: in.AutoResume, PublicPorts: in.PublicPorts,
+		},
 	}
 	switch {
-	case in.RootFS != "" && !c.isOperator():
+	case in.RootFS != "" && !c.operator:
 		err = refuse(http.StatusForbidden, "a key cannot name a path on the host")
 	case in.Image != "" && in.RootFS != "" || in.Snapshot != "" && in.Image+in.RootFS != "":
 		err = invalid("give only one of image, rootfs and snapshot")
@@ -48,7 +54,7 @@ func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, er
 	for _, m := range in.Volumes[:min(len(in.Volumes), maxMounts)] {
 		err = cmp.Or(err, s.mount(c.caller, o, m.Volume, m.Path, m.ReadOnly))
 	}
-	if in.Policy == nil && o.spec.Snapshot != "" && !o.noNetwork && !c.isOperator() {
+	if in.Policy == nil && o.spec.Snapshot != "" && !o.noNetwork && !c.operator {
 		in.Policy = &client.Policy{} // the snapshot's own may be over the ceiling
 	}
 	if in.Policy != nil && err == nil {
@@ -125,18 +131,12 @@ func (s *Server) rollBack(c *call, in *rollbackRequest) (none, error) {
 	if err != nil {
 		return none{}, err
 	}
-	b := c.box
-	return none{}, b.change(c.ctx, func() error {
-		ended := b.State() == bulkhead.Ended
-		if err := b.revive(c.ctx, func() error { return b.Rollback(c.ctx, snapshot.Name) }); err != nil {
-			return err
-		}
-		if b.guest.Reset(); ended {
-			go b.reportEnd()
-		}
-		b.announce("rolled_back", in.Snapshot)
-		return nil
-	})
+	return none{}, c.box.replace(c.ctx, "rolled_back", in.Snapshot, func() error { return c.box.Rollback(c.ctx, snapshot.Name) })
+}
+
+func (s *Server) restartSandbox(c *call, _ *none) (none, error) {
+	// A client that gives up must not leave it ended.
+	return none{}, c.box.replace(c.ctx, "restarted", "", func() error { return c.box.Restart(context.WithoutCancel(c.ctx)) })
 }
 
 func (s *Server) getPolicy(c *call, _ *none) (client.Policy, error) {

@@ -38,9 +38,10 @@ type record struct {
 	Parked time.Time `json:"parked,omitzero"`
 	// Retention is how long it may stay parked. Zero is for ever.
 	Retention time.Duration `json:"retention,omitempty"`
-	// AutoResume says what wakes it when parked: nil for requests to its ports, true
-	// for commands and files too, and false for nothing.
-	AutoResume *bool `json:"auto_resume,omitempty"`
+	// AutoResume lets a request to its ports, commands or files wake it when it is parked.
+	AutoResume bool `json:"auto_resume,omitempty"`
+	// Drained is set from a drain until it runs again, and stops its deadline.
+	Drained *drained `json:"drained,omitempty"`
 
 	PublicPorts bool       `json:"public_ports,omitempty"`
 	Volumes     []e2bMount `json:"volumes,omitempty"`
@@ -90,18 +91,32 @@ func readRecord(labels map[string]string) (*record, error) {
 
 // run starts the clock.
 func (r *record) run(timeout time.Duration) {
-	r.Parked, r.Deadline, r.Timeout = time.Time{}, time.Time{}, timeout
+	r.Parked, r.Drained, r.Deadline, r.Timeout = time.Time{}, nil, time.Time{}, timeout
 	if timeout != 0 {
 		r.Deadline = time.Now().Add(timeout).UTC()
 	}
 }
 
+// stopped reports whether the clock is.
+func (r *record) stopped() bool { return !r.Parked.IsZero() || r.Drained != nil }
+
+// restart starts the clock again: afresh if it was parked, and otherwise where it stopped.
+func (r *record) restart() {
+	switch {
+	case !r.Parked.IsZero():
+		r.run(r.Timeout)
+	case r.Drained != nil && !r.Deadline.IsZero():
+		r.Deadline = r.Deadline.Add(time.Since(r.Drained.At))
+	}
+	r.Drained = nil
+}
+
 // due returns when the sandbox's time is up, or zero.
 func (r *record) due() time.Time {
 	switch {
-	case r.Parked.IsZero():
+	case r.Parked.IsZero() && r.Drained == nil:
 		return r.Deadline
-	case r.Retention != 0:
+	case !r.Parked.IsZero() && r.Retention != 0:
 		return r.Parked.Add(r.Retention)
 	}
 	return time.Time{}

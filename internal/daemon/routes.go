@@ -57,6 +57,7 @@ func routes() []*route {
 		handle("POST "+own+one+"/pause", "Stop a sandbox, and keep its memory", done, (*Server).pauseSandbox),
 		handle("POST "+own+one+"/suspend", "Store a sandbox, and free its memory", done, (*Server).suspendSandbox),
 		handle("POST "+own+one+"/resume", "Set a sandbox running", done, (*Server).resumeSandbox),
+		handle("POST "+own+one+"/restart", "Boot a sandbox afresh on its own disk", done, (*Server).restartSandbox),
 		handle("POST "+own+one+"/fork", "Fork a sandbox", created, (*Server).forkSandbox),
 		handle("POST "+own+one+"/rollback", "Return a sandbox to a snapshot", done, (*Server).rollBack),
 		handle("GET "+own+one+"/policy", "Get the network's rules", ok, (*Server).getPolicy),
@@ -68,6 +69,8 @@ func routes() []*route {
 		handle("POST "+own+"/images", "Pull an image", created, (*Server).pullImage),
 		handle("GET "+own+"/images", "List images", ok, (*Server).listImages),
 		handle("DELETE "+own+"/images/{name}", "Remove an image, as the operator", done, (*Server).removeImage),
+		handle("POST "+own+"/drain", "Suspend every sandbox and start no more, as the operator", done, (*Server).startDrain),
+		handle("DELETE "+own+"/drain", "Undo a drain, as the operator", done, (*Server).cancelDrain),
 		raw("GET "+own+"/events", "Follow events, one to a line", ok, openapi.Body{Media: eventsType, Type: reflect.TypeFor[client.Event]()}, (*Server).followEvents).query("sandbox"),
 	)
 	add("Guest", byToken, raw("GET /health", "Say whether a sandbox is running, or without one whether the daemon is", done, openapi.Body{}, (*Server).guestHealth).headers(headerSandbox))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,10 +33,13 @@ type sandbox struct {
 	timer   *time.Timer
 	// turn is held through each change of state or of the record.
 	turn chan struct{}
+	// notBefore, under the turn, puts off work that has failed.
+	notBefore time.Time
 
 	mu       sync.Mutex
 	users    int
 	lastUsed time.Time
+	activity activity
 	samples  []sample
 }
 
@@ -62,6 +66,16 @@ func (b *sandbox) change(ctx context.Context, f func() error) error {
 	return f()
 }
 
+// tryTurn takes the turn if it is free. The caller must then yield.
+func (b *sandbox) tryTurn() bool {
+	select {
+	case b.turn <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
 // refresh reads a suspended sandbox again, since another process or host may have
 // changed it or taken it. The caller has the turn.
 func (b *sandbox) refresh() {
@@ -78,36 +92,16 @@ func (b *sandbox) refresh() {
 func (b *sandbox) yield() {
 	defer func() { <-b.turn }()
 	next, state := b.record().due(), b.State()
-	if idle := b.idleAt(); state == bulkhead.Running && !idle.IsZero() && (next.IsZero() || idle.Before(next)) {
-		next = idle
+	if look := b.nextLook(); state == bulkhead.Running && !look.IsZero() && (next.IsZero() || look.Before(next)) {
+		next = look
 	}
 	if state == bulkhead.Closed {
 		b.forget()
 	} else if next.IsZero() {
 		b.timer.Stop()
 	} else {
-		b.timer.Reset(time.Until(next))
+		b.timer.Reset(max(time.Until(next), time.Until(b.notBefore)))
 	}
-}
-
-// idleAt returns the earliest that the sandbox can count as idle, or zero for never.
-func (b *sandbox) idleAt() time.Time {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	switch idle := b.server.config.Idle; {
-	case idle == 0:
-		return time.Time{}
-	case b.users > 0:
-		return time.Now().Add(idle)
-	default:
-		return b.lastUsed.Add(idle)
-	}
-}
-
-func (b *sandbox) touch(users int) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.users, b.lastUsed = b.users+users, time.Now()
 }
 
 func passed(t time.Time) bool { return !t.IsZero() && !time.Now().Before(t) }
@@ -115,27 +109,37 @@ func passed(t time.Time) bool { return !t.IsZero() && !time.Now().Before(t) }
 // tend does what is due.
 func (b *sandbox) tend() {
 	ctx := b.server.stopping
+	b.look()
 	// The guest is asked without the turn, so that a silent one holds up nobody.
-	if b.State() == bulkhead.Running && passed(b.idleAt()) && !passed(b.record().due()) {
+	if b.isIdle() && !passed(b.record().due()) {
 		if busy, err := b.guest.Busy(ctx); busy || err != nil {
 			b.touch(0)
 		}
 	}
-	err := b.change(ctx, func() error {
+	// This fails only when the daemon stops.
+	_ = b.change(ctx, func() error {
 		switch b.refresh(); {
-		case b.State() == bulkhead.Closed:
+		case b.State() == bulkhead.Closed || !b.mayRetry():
 		case passed(b.record().due()):
-			return b.expire(ctx)
-		case b.State() == bulkhead.Running && passed(b.idleAt()):
-			return b.suspend(ctx, "idle")
+			b.noteFailure("a timeout failed", b.expire(ctx))
+		case b.isIdle():
+			b.noteFailure("an idle suspension failed", b.suspend(ctx, "idle"))
 		}
 		return nil
 	})
-	if err != nil && ctx.Err() == nil && b.State() != bulkhead.Closed {
-		b.server.log.Error("a timeout or an idle suspension failed", "sandbox", b.ID(), "error", err)
-		b.timer.Reset(retryTime)
+}
+
+// noteFailure logs a failure of work that no request asked for, and puts off the next try.
+// The caller has the turn.
+func (b *sandbox) noteFailure(what string, err error) {
+	if err != nil && b.server.stopping.Err() == nil && b.State() != bulkhead.Closed {
+		b.server.log.Error(what, "sandbox", b.ID(), "error", err)
+		b.notBefore = time.Now().Add(retryTime)
 	}
 }
+
+// mayRetry needs the turn.
+func (b *sandbox) mayRetry() bool { return !time.Now().Before(b.notBefore) }
 
 // expire does what the sandbox's owner asked for at its deadline.
 func (b *sandbox) expire(ctx context.Context) error {
@@ -170,11 +174,17 @@ func (b *sandbox) suspend(ctx context.Context, why string) error {
 
 // park suspends the sandbox and stops its deadline. The caller has the turn.
 func (b *sandbox) park(ctx context.Context, why string) error {
-	before := b.record()
-	if !before.Parked.IsZero() && b.State() == bulkhead.Suspended {
+	if !b.record().Parked.IsZero() && b.State() == bulkhead.Suspended {
 		return b.suspend(ctx, why)
 	}
-	if err := b.amend(ctx, func(r *record) { r.Parked = time.Now().UTC() }); err != nil {
+	return b.suspendAs(ctx, why, func(r *record) { r.Parked, r.Drained = time.Now().UTC(), nil })
+}
+
+// suspendAs suspends the sandbox with a change to its record, or does neither. The caller
+// has the turn.
+func (b *sandbox) suspendAs(ctx context.Context, why string, change func(*record)) error {
+	before := b.record()
+	if err := b.amend(ctx, change); err != nil {
 		return err
 	}
 	err := b.suspend(ctx, why)
@@ -189,7 +199,7 @@ func (b *sandbox) park(ctx context.Context, why string) error {
 func (b *sandbox) revive(ctx context.Context, start func() error) error {
 	if state := b.State(); state == bulkhead.Suspended || state == bulkhead.Ended {
 		room := &claim{host: b.load}
-		if _, err := b.server.reserve(ctx, caller{}, room); err != nil {
+		if _, err := b.server.reserve(ctx, theOperator, room); err != nil {
 			return err
 		}
 		defer b.server.release(room)
@@ -198,15 +208,16 @@ func (b *sandbox) revive(ctx context.Context, start func() error) error {
 		return err
 	}
 	b.touch(0)
+	b.guest.EnforceTimeouts()
 	// Another host may have changed the record.
 	saved, err := readRecord(b.Info().Labels)
 	if err != nil {
 		return err
 	}
-	if b.saved.Store(saved); saved.Parked.IsZero() {
+	if b.saved.Store(saved); !saved.stopped() {
 		return nil
 	}
-	return b.amend(context.WithoutCancel(ctx), func(r *record) { r.run(r.Timeout) })
+	return b.amend(context.WithoutCancel(ctx), (*record).restart)
 }
 
 // resume needs the turn.
@@ -217,9 +228,38 @@ func (b *sandbox) resume(ctx context.Context) error {
 	// A client that gives up must not leave the guest half woken.
 	err := b.revive(ctx, func() error { return b.Resume(context.WithoutCancel(ctx)) })
 	if err == nil {
-		b.announce("resumed", "")
+		b.announce("resumed", b.lacks())
 	}
 	return err
+}
+
+// lacks names the secrets that the sandbox has lost, if any.
+func (b *sandbox) lacks() string {
+	if missing := b.Info().MissingSecrets; len(missing) > 0 {
+		return "missing secrets: " + strings.Join(missing, ", ")
+	}
+	return ""
+}
+
+// replace runs start, which gives the sandbox a new guest, and announces that.
+func (b *sandbox) replace(ctx context.Context, kind, detail string, start func() error) error {
+	return b.change(ctx, func() error {
+		ended := b.State() == bulkhead.Ended
+		err := b.revive(ctx, func() error {
+			err := start()
+			if err == nil {
+				b.guest.Reset()
+			}
+			return err
+		})
+		if ended && b.State() != bulkhead.Ended {
+			go b.reportEnd()
+		}
+		if err == nil {
+			b.announce(kind, detail)
+		}
+		return err
+	})
 }
 
 // use keeps the sandbox from being idle until end. It wakes one that is suspended,

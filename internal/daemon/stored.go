@@ -48,7 +48,7 @@ func (s *Server) lockShelf(who caller) (unlock func()) {
 
 // reserveSnapshot counts a snapshot that is about to be taken, until release.
 func (s *Server) reserveSnapshot(who caller) (release func(), err error) {
-	if who.isOperator() {
+	if who.operator {
 		return func() {}, nil
 	}
 	s.mu.Lock()
@@ -85,6 +85,13 @@ func (s *Server) takeSnapshot(c *call, in *e2bSnapshotRequest) (out e2bSnapshot,
 		return out, err
 	}
 	defer release()
+	// This is the most that it adds, apart from the files that the guest has written.
+	room := &claim{quota: load{disk: c.box.load.memory}}
+	if _, err := s.reserve(c.ctx, c.caller, room); err != nil {
+		return out, err
+	}
+	defer s.release(room)
+	defer s.countStored()
 	end, err := c.box.use(c.ctx, false)
 	if err != nil {
 		return out, err
@@ -115,9 +122,10 @@ func (s *Server) e2bSnapshots(c *call, _ *none) ([]e2bSnapshot, error) {
 func (s *Server) removeSnapshot(c *call, _ *none) (none, error) {
 	name := c.r.PathValue("name")
 	// The operator can remove even one that cannot be read.
-	if _, err := s.snapshot(c.caller, name); err != nil && !c.isOperator() {
+	if _, err := s.snapshot(c.caller, name); err != nil && !c.operator {
 		return none{}, err
 	}
+	defer s.countStored()
 	return none{}, s.engine.RemoveSnapshot(c.stored(name))
 }
 
@@ -145,7 +153,7 @@ func (s *Server) createVolume(c *call, in *client.Volume) (out client.Volume, er
 		return out, invalid("a volume has a name, and a size of at most 1 TiB")
 	}
 	defer s.lockShelf(c.caller)()
-	if count := int64(len(s.volumes(c.caller))); count >= maxVolumes && !c.isOperator() {
+	if count := int64(len(s.volumes(c.caller))); count >= maxVolumes && !c.operator {
 		return out, overQuota("volumes", count+1, maxVolumes)
 	}
 	room := &claim{quota: load{disk: out.Size}}
@@ -154,7 +162,7 @@ func (s *Server) createVolume(c *call, in *client.Volume) (out client.Volume, er
 	}
 	defer s.release(room)
 	_, err = s.engine.CreateVolume(bulkhead.Volume{Name: c.stored(in.Name), Size: out.Size, Labels: map[string]string{labelOwner: c.Name}})
-	_ = s.countVolumes() // volumes has logged it
+	s.countStored()
 	return out, err
 }
 
@@ -166,7 +174,7 @@ func (s *Server) removeVolume(c *call, _ *none) (none, error) {
 	v, err := s.volume(c.caller, c.r.PathValue("name"))
 	if err == nil {
 		err = s.engine.RemoveVolume(v.Name)
-		_ = s.countVolumes() // volumes has logged it
+		s.countStored()
 	}
 	return none{}, err
 }
@@ -195,35 +203,4 @@ func (s *Server) e2bVolume(c *call, _ *none) (e2bVolume, error) {
 	name := c.r.PathValue("name")
 	_, err := s.volume(c.caller, name)
 	return e2bVolume{ID: name, Name: name}, err
-}
-
-func describeImage(image bulkhead.ImageInfo) client.Image {
-	return client.Image{Name: image.Name, Digest: image.Digest, Size: image.Size}
-}
-
-type pullRequest struct {
-	Name string `json:"name"`
-}
-
-func (s *Server) pullImage(c *call, in *pullRequest) (client.Image, error) {
-	if err := s.ceiling.checkImage(c.caller, in.Name); err != nil {
-		return client.Image{}, err
-	}
-	image, err := s.engine.PullImage(c.ctx, in.Name, nil)
-	return describeImage(image), err
-}
-
-func (s *Server) listImages(c *call, _ *none) ([]client.Image, error) {
-	all, err := s.engine.Images()
-	if err != nil {
-		s.log.Error("some images cannot be read", "error", err)
-	}
-	return convert(slices.DeleteFunc(all, func(image bulkhead.ImageInfo) bool { return !s.ceiling.allowsImage(c.caller, image.Name) }), describeImage), nil
-}
-
-func (s *Server) removeImage(c *call, _ *none) (none, error) {
-	if !c.isOperator() {
-		return none{}, errOperatorOnly
-	}
-	return none{}, s.engine.RemoveImage(c.r.PathValue("name"))
 }

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"reflect"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -84,6 +85,11 @@ func (g *Guest) Busy(ctx context.Context) (bool, error) {
 type Route struct {
 	openapi.Operation
 	Serve func(*Guest, http.ResponseWriter, *http.Request) error
+}
+
+// WaitsOutPause reports whether the call carries a process's input, which must not be lost.
+func (r *Route) WaitsOutPause() bool {
+	return strings.HasSuffix(r.Path, "Input") || strings.HasSuffix(r.Path, "/CloseStdin")
 }
 
 // Routes returns the API.
@@ -263,7 +269,7 @@ func (g *Guest) classify(err error) *rpc.Error {
 		failure.Code = rpc.PermissionDenied
 	case is(fs.ErrInvalid, bulkhead.ErrInvalid, syscall.EINVAL, syscall.EISDIR, syscall.ENOTDIR, syscall.ENAMETOOLONG, syscall.ELOOP, syscall.EXDEV):
 		failure.Code = rpc.InvalidArgument
-	case is(syscall.EPIPE, syscall.ENOTTY):
+	case is(syscall.EPIPE, syscall.ENOTTY, bulkhead.ErrRootChanged):
 		failure.Code = rpc.FailedPrecondition
 	case is(syscall.ENOSPC, bulkhead.ErrLimit) || errors.As(err, new(*http.MaxBytesError)):
 		failure.Code = rpc.ResourceExhausted

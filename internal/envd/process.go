@@ -26,15 +26,16 @@ const maxNote = 16 << 10
 // note is what a listing shows and the agent does not keep. It rides in the
 // process's label, so it follows the process through forks and restarts.
 type note struct {
-	Tag string            `json:"tag,omitempty"`
-	Dir string            `json:"cwd,omitempty"`
-	Env map[string]string `json:"envs,omitempty"`
+	Tag      string            `json:"tag,omitempty"`
+	Dir      string            `json:"cwd,omitempty"`
+	Env      map[string]string `json:"envs,omitempty"`
+	Deadline time.Time         `json:"deadline,omitzero"`
 }
 
 func (n note) encode() string {
-	data, _ := json.Marshal(n) // strings cannot fail
+	data, _ := json.Marshal(n) // strings and a near time cannot fail
 	if len(data) > maxNote && n.Env != nil {
-		return note{Tag: n.Tag, Dir: n.Dir}.encode()
+		return note{Tag: n.Tag, Dir: n.Dir, Deadline: n.Deadline}.encode()
 	}
 	return string(data)
 }
@@ -82,7 +83,8 @@ func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send 
 		}
 	}
 	cmd.User, cmd.KeepStdin = requestUser(r), in.Stdin == nil || *in.Stdin || in.Terminal != nil
-	cmd.Label = note{in.Tag, in.Command.Dir, in.Command.Env}.encode()
+	deadline, _ := ctx.Deadline()
+	cmd.Label = note{in.Tag, in.Command.Dir, in.Command.Env, deadline}.encode()
 	if in.Terminal != nil {
 		cmd.Terminal = new(terminalSize(in.Terminal))
 	}
@@ -98,26 +100,12 @@ func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send 
 	if err != nil {
 		return err
 	}
-	if deadline, ok := ctx.Deadline(); ok {
-		g.killAt(deadline, f.attachment)
-	}
-	return f.follow(ctx, send)
-}
-
-// killAt enforces a command's timeout, whether or not anyone still follows it.
-func (g *Guest) killAt(deadline time.Time, a *attachment) {
 	g.mu.Lock()
-	defer g.mu.Unlock()
-	if a.ended {
-		return
+	if !deadline.IsZero() && !f.ended {
+		g.killAtLocked(deadline, cmd.Process)
 	}
-	process := a.cmd.Process
-	g.timers[process.ID] = time.AfterFunc(time.Until(deadline), func() {
-		g.mu.Lock()
-		delete(g.timers, process.ID)
-		g.mu.Unlock()
-		_ = process.Kill(context.Background()) // it may have ended, or its sandbox may
-	})
+	g.mu.Unlock()
+	return f.follow(ctx, send)
 }
 
 func (g *Guest) connect(ctx context.Context, _ *http.Request, in *rpc.Target, send func(rpc.ProcessReply) error) error {

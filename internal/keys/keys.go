@@ -33,7 +33,7 @@ var ErrUnknown = errors.New("no such API key")
 type Quota struct {
 	Sandboxes int64 `json:"sandboxes"`
 	CPUs      int64 `json:"cpus"`
-	// Memory is in bytes, and so is Disk, which counts sandboxes' disks and volumes.
+	// Memory is in bytes, and so is Disk, which counts sandboxes' disks, volumes, snapshots and images.
 	Memory    int64 `json:"memory"`
 	Disk      int64 `json:"disk"`
 	Snapshots int64 `json:"snapshots"`
@@ -49,6 +49,10 @@ type Key struct {
 	Name    string    `json:"name"`
 	Created time.Time `json:"created"`
 	Quota   Quota     `json:"quota"`
+	// ID tells it from an earlier key of that name. The first release's keys have none.
+	ID string `json:"id,omitempty"`
+	// Images names the private images that it may use. A name may end in *.
+	Images []string `json:"images,omitempty"`
 }
 
 type file struct {
@@ -76,34 +80,45 @@ func hash(secret string) string {
 }
 
 // Create makes a key, and returns its secret, which cannot be had again.
-func (d Dir) Create(name string, q Quota) (secret string, err error) {
+func (d Dir) Create(name string, q Quota, images ...string) (secret string, err error) {
 	if !validName(name) {
 		return "", fmt.Errorf("key name %.40q: use up to %d lower-case letters, digits and dashes", name, maxName)
 	}
 	if min(q.Sandboxes, q.CPUs, q.Memory, q.Disk, q.Snapshots) < 0 || q.Rate < 1 || q.Rate > 1e6 {
 		return "", errors.New("a quota cannot be negative, and the rate is from 1 to 1,000,000")
 	}
+	if err := checkGrants(images); err != nil {
+		return "", err
+	}
 	random := make([]byte, secretBytes)
 	_, _ = rand.Read(random) // it never fails
 	secret = prefix + hex.EncodeToString(append(random, name...))
-	if err := os.MkdirAll(string(d), 0o700); err != nil {
-		return "", err
-	}
-	f, err := os.CreateTemp(string(d), ".new")
-	if err != nil {
-		return "", err
-	}
-	defer os.Remove(f.Name())
-	err = json.NewEncoder(f).Encode(file{version, Key{name, time.Now().UTC(), q}, hash(secret)})
-	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return "", err
-	}
-	if err := os.Link(f.Name(), d.path(name)); errors.Is(err, fs.ErrExist) {
+	key := Key{Name: name, Created: time.Now().UTC(), Quota: q, ID: rand.Text(), Images: images}
+	if err := d.write(d.path(name), file{version, key, hash(secret)}, os.Link); errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("key %q already exists", name)
 	} else if err != nil {
 		return "", err
 	}
-	return secret, d.sync()
+	return secret, nil
+}
+
+// write has place give a whole and durable file the name path.
+func (d Dir) write(path string, content any, place func(from, to string) error) error {
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(string(d), ".new")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(f.Name())
+	if err := errors.Join(json.NewEncoder(f).Encode(content), f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := place(f.Name(), path); err != nil {
+		return err
+	}
+	return d.sync()
 }
 
 func (d Dir) sync() error {
@@ -174,6 +189,7 @@ func (d Dir) Remove(name string) error {
 	err := fs.ErrNotExist
 	if validName(name) {
 		err = os.Remove(d.path(name))
+		_ = os.Remove(d.imagesPath(name)) // it may have used none
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w: %.40q", ErrUnknown, name)

@@ -136,6 +136,17 @@ var apiChecks = []check{
 		_, err := c.Sandboxes(t.ctx)
 		return t.worked(err)
 	}},
+	{"earlier-token", "A new key of the same name does not revive the old one's tokens.", "The key is kept.", func(t *trial) bool {
+		s := t.service()
+		box := must(s.as(t, must(s.keys.Create(t.mark, keys.DefaultQuota))).Create(t.ctx, client.Spec{}))
+		defer func() { ensure(s.operator.Remove(t.ctx, box.ID)) }()
+		if !t.control {
+			ensure(s.keys.Remove(t.mark))
+			must(s.keys.Create(t.mark, keys.DefaultQuota))
+		}
+		status, _ := t.http(http.MethodGet, "/", "", "E2B-Sandbox-Id", box.ID, "E2B-Sandbox-Port", "80", "E2B-Traffic-Access-Token", box.PortToken)
+		return status == http.StatusBadGateway
+	}},
 	{"stored-keys", "A key is not stored.", "Its name is looked for.", func(t *trial) bool {
 		dir := t.service().keys
 		return treeHolds(string(dir), pick(t, must(dir.Create(t.mark, keys.DefaultQuota)), t.mark))
@@ -212,6 +223,12 @@ var apiChecks = []check{
 	{"request-size", "An oversized request is refused.", "The request is small.", func(t *trial) bool {
 		s := t.service()
 		body := fmt.Sprintf(`{"name":%q,%s"size":%d}`, t.mark, strings.Repeat(" ", pick(t, 9*mib, 1)), guestDisk)
+		t.http(http.MethodPost, "/bulkhead/v1/volumes", body, "X-API-Key", s.ownerKey, "Content-Type", "application/json")
+		return t.saw(fmt.Sprint(must(s.owner.Volumes(t.ctx))))
+	}},
+	{"request-cost", "So is a small one that would be large once decoded.", "It has few values.", func(t *trial) bool {
+		s := t.service()
+		body := fmt.Sprintf(`{%s"name":%q,"size":%d}`, strings.Repeat(`"size":1,`, pick(t, 100_000, 1)), t.mark, guestDisk)
 		t.http(http.MethodPost, "/bulkhead/v1/volumes", body, "X-API-Key", s.ownerKey, "Content-Type", "application/json")
 		return t.saw(fmt.Sprint(must(s.owner.Volumes(t.ctx))))
 	}},

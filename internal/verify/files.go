@@ -82,6 +82,18 @@ var fileChecks = []check{
 		t.receive(destination, bulkhead.CopyLimits{}, file("own", 0o644, t.mark), entry("link", 0o644, pick(t, "../beside/file", "own")))
 		return exists(destination + "/link")
 	}},
+	{"link-to-host", "No link arrives that leads out of the copy.", "Such links are asked for.", func(t *trial) bool {
+		destination, beside := t.places()
+		ensure(os.WriteFile(beside+"/file", []byte(t.mark), 0o644))
+		limits := bulkhead.CopyLimits{KeepLinks: t.control, LeftOut: func(_, _ string) {}}
+		t.receive(destination, limits, entry("absolute", fs.ModeSymlink, beside+"/file"), entry("relative", fs.ModeSymlink, "../beside/file"))
+		return exists(destination+"/absolute") || exists(destination+"/relative")
+	}},
+	{"merge", "A folder in place of a file does not merge over a destination that ends in a slash.", "It has no slash.", func(t *trial) bool {
+		destination, _ := t.places()
+		t.receive(destination+pick(t, "/", ""), bulkhead.CopyLimits{}, file("Makefile", 0o644, t.mark))
+		return exists(destination + "/Makefile")
+	}},
 	{"setuid", "No setuid or setgid bit is kept.", "Bits that are kept are looked for.", func(t *trial) bool {
 		destination, _ := t.places()
 		t.receive(destination, bulkhead.CopyLimits{}, file("file", fs.ModeSetuid|fs.ModeSetgid|0o755, t.mark))

@@ -47,6 +47,11 @@ var forkChecks = []check{
 		t.close(forks[1])
 		return t.do(forks[0], action) == t.do(forks[1], action)
 	}},
+	{"generation", "A fork's generation counter is not its parent's, so libraries can reseed.", "The parent is asked.", func(t *trial) bool {
+		parent := t.sharedGuest("parent")
+		counter := func(box *bulkhead.Sandbox) string { return string(must(box.FS().ReadFile("dev/sysgenid"))) }
+		return counter(pick(t, t.fork(parent), parent)) == counter(parent)
+	}},
 	{"identity", "A fork does not go by its parent's name.", "The parent is asked.", func(t *trial) bool {
 		parent := t.sharedGuest("parent")
 		return t.do(pick(t, t.fork(parent), parent), "hostname") == t.do(parent, "hostname")

@@ -139,13 +139,15 @@ func (l *lab) LookupNetIP(_ context.Context, _, name string) ([]netip.Addr, erro
 	return []netip.Addr{netip.MustParseAddr(address)}, nil
 }
 
-// ServeHTTP records a request whole. Two paths answer as careless servers do.
+// ServeHTTP records a request whole. Some paths answer as careless servers do.
 func (l *lab) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	dump, _ := httputil.DumpRequest(r, true) // it has the head even if the body fails
 	l.record(&l.heard, string(dump))
 	switch {
 	case strings.HasPrefix(r.URL.Path, "/reflect"):
 		w.Header().Set("Reflected", r.Header.Get("Authorization"))
+	case r.URL.Path == "/complain":
+		_, _ = fmt.Fprintf(w, `{"error": "bad key: %s"}`, r.Header.Get("Authorization"))
 	case r.Method == http.MethodTrace:
 		_, _ = w.Write(dump)
 	}

@@ -94,6 +94,10 @@ var secretChecks = []check{
 		secret.Headers = []string{"Authorization"}
 		return t.spends(secret, "GET /", pick(t, "User-Agent: ", "Authorization: ")+secret.Placeholder())
 	}},
+	{"default-header", "By default it goes only in headers that carry credentials.", "The header is one of those.", func(t *trial) bool {
+		secret := t.secret()
+		return t.spends(secret, "GET /", pick(t, "Referer: ", "X-Api-Key: ")+secret.Placeholder())
+	}},
 	{"url", "It is never put in a URL, which servers log and repeat.", "The placeholder is in a header.", func(t *trial) bool {
 		secret := t.secret()
 		return t.spends(secret, "GET /?"+secret.Placeholder(), "Authorization: "+pick(t, "none", secret.Placeholder()))
@@ -116,5 +120,6 @@ var secretChecks = []check{
 		return t.reached()
 	}},
 	{"reflected", "A server that repeats it in a header does not reveal it.", "Other text is sent, and looked for.", func(t *trial) bool { return t.reflects("GET /reflect") }},
+	{"reflected-body", "Nor does one that repeats it in a body.", "Other text is sent, and looked for.", func(t *trial) bool { return t.reflects("GET /complain") }},
 	{"trace", "Nor does one that answers TRACE.", "Other text is sent, and looked for.", func(t *trial) bool { return t.reflects("TRACE /") }},
 }

@@ -96,6 +96,16 @@ var snapshotChecks = []check{
 		}
 		return t.worked(box.Rollback(t.ctx, name))
 	}},
+	{"remote-store", "Whoever reads a remote store learns nothing of a sandbox in it.", "It is suspended with no remote store, and looked for on the host.", func(t *trial) bool {
+		config, store := t.engineConfig(), t.folder()
+		config.Remote = pick(t, store, "")
+		engine := must(bulkhead.Open(config))
+		t.close(engine)
+		box := must(engine.Create(t.ctx, t.spec(bulkhead.Spec{Labels: map[string]string{"mark": t.mark}})))
+		defer func() { ensure(box.Remove()) }()
+		ensure(box.Suspend(t.ctx))
+		return treeHolds(pick(t, store, filepath.Join(t.state(), "suspended")), t.mark)
+	}},
 	{"permissions", "No other user can read a snapshot.", "The owner's permission is looked for.", func(t *trial) bool {
 		_, dir := t.stored()
 		for path := dir + "/manifest.json"; path != filepath.Dir(t.state()); path = filepath.Dir(path) {
