@@ -80,7 +80,7 @@ func TestBuildLaysTheConfigurationOverTinyconfig(t *testing.T) {
 	path, err := Build(t.Context(), opts)
 	require.NoError(t, err)
 	kernel := read(t, path)[len(read(t, "/bin/sh")):]
-	for _, line := range []string{"CONFIG_TINY=y", "CONFIG_SMP=y", "CONFIG_VIRTIO_BLK=y", "flags= host=bulkhead"} {
+	for _, line := range []string{"CONFIG_TINY=y", "CONFIG_SMP=y", "CONFIG_VIRTIO_BLK=y", "flags=-DCONFIG_UNINLINE_SPIN_UNLOCK host=bulkhead"} {
 		assert.Contains(t, kernel, line+"\n")
 	}
 	assert.NotContains(t, kernel, "CONFIG_SMP is not set")
