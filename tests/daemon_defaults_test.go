@@ -181,3 +181,37 @@ func TestDaemonSuspendsTheIdlestWhenMemoryIsShort(t *testing.T) {
 	require.Equal(t, [2]string{idle, "memory pressure"}, [2]string{event.Sandbox, event.Detail})
 	require.Equal(t, "running", servedState(t, c, busy))
 }
+
+func TestDaemonWaitsOutAFullDisk(t *testing.T) {
+	ctx, dir := t.Context(), snapOwnState(t, smallDisk(t, "256m"))
+	d := serveIn(t, dir)
+	c := d.operator
+	id := servedCreate(t, c, client.Spec{})
+	empty := fillDisk(t, dir)
+	_, err := c.Create(ctx, client.Spec{})
+	servedRefusal(t, http.StatusServiceUnavailable, err)
+
+	d.stop(syscall.SIGTERM)
+	d.args = append(d.args, "--idle=1s")
+	d.start()
+	var failures []time.Time
+	for len(failures) < 2 {
+		if complaint := <-d.complaints; complaint.Msg == "an idle suspension failed" {
+			failures = append(failures, complaint.Time)
+		}
+	}
+	assert.Greater(t, failures[1].Sub(failures[0]), 5*time.Second)
+
+	held, released := servedEvent(t, c, id, "held"), servedEvent(t, c, id, "released")
+	data := strings.Repeat(string(fsNoise(mib)), 8)
+	require.NoError(t, c.WriteFile(ctx, id, "/file", strings.NewReader(data), 0o644))
+	sync, err := c.Start(ctx, id, client.Command{Args: []string{"sync"}})
+	require.NoError(t, err)
+	held()
+	assert.Contains(t, d.cli("ls"), "held")
+	assert.Contains(t, d.metrics(), "bulkhead_sandboxes_held 1")
+	empty()
+	released()
+	require.NoError(t, sync.Wait())
+	require.True(t, data == servedRead(t, c, id, "/file"))
+}

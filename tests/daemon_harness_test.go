@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -16,6 +17,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -33,6 +35,13 @@ type served struct {
 	// url is that of its TCP listener, since it last started.
 	url     string
 	process *exec.Cmd
+	// complaints has the first of its warnings and errors.
+	complaints chan complaint
+}
+
+type complaint struct {
+	Time time.Time
+	Msg  string
 }
 
 // serve starts a daemon on the shared state. Its default template is the small root,
@@ -49,7 +58,7 @@ func serveAlone(t testing.TB, args ...string) *served {
 
 func serveIn(t testing.TB, state string, args ...string) *served {
 	t.Helper()
-	d := &served{t: t, state: state, args: args}
+	d := &served{t: t, state: state, args: args, complaints: make(chan complaint, 64)}
 	d.operator = d.connect(client.Config{Address: filepath.Join(state, "bulkhead.sock")})
 	d.start()
 	t.Cleanup(func() {
@@ -111,9 +120,16 @@ func (d *served) start() {
 		defer close(listening)
 		defer log.Close()
 		for lines := bufio.NewScanner(log); lines.Scan(); {
-			var record struct{ Msg, Level, TCP string }
+			var record struct {
+				complaint
+				Level, TCP string
+			}
 			if json.Unmarshal(lines.Bytes(), &record) != nil || record.Level != "INFO" {
 				os.Stderr.WriteString("daemon: " + lines.Text() + "\n")
+				select {
+				case d.complaints <- record.complaint:
+				default:
+				}
 			} else if record.Msg == "listening" {
 				listening <- record.TCP
 			}
@@ -176,6 +192,20 @@ func (d *served) request(method, path, body string, header ...string) (status in
 	data, err := io.ReadAll(response.Body)
 	require.NoError(d.t, err)
 	return response.StatusCode, string(data)
+}
+
+func (d *served) metrics() string {
+	d.t.Helper()
+	dial := func(context.Context, string, string) (net.Conn, error) {
+		return net.Dial("unix", d.state+"/bulkhead.sock")
+	}
+	socket := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}
+	response, err := socket.Get("http://localhost/metrics")
+	require.NoError(d.t, err)
+	defer response.Body.Close()
+	data, err := io.ReadAll(response.Body)
+	require.NoError(d.t, err)
+	return string(data)
 }
 
 func servedCreate(t *testing.T, c *client.Client, spec client.Spec) string {

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
 
 func TestRestartHasWhatTheGuestSynced(t *testing.T) {
@@ -48,6 +49,29 @@ func TestRestartHasWhatTheGuestSynced(t *testing.T) {
 	assert.Empty(t, snapList(t, sharedState(), "kept"))
 }
 
+func TestRestartIsTheWayOutOfAnotherCPU(t *testing.T) {
+	ctx, engine := t.Context(), open(t, bulkhead.Config{})
+	box := create(t, engine, bulkhead.Spec{})
+	defer box.Remove() //nolint:errcheck // it is only tidying
+	sh(t, box, "echo kept >/file")
+	require.NoError(t, box.Suspend(ctx))
+	s, err := store.Open(sharedState(), "")
+	require.NoError(t, err)
+	defer s.Close(true)
+	stored, err := s.Load(store.Suspended, box.ID())
+	require.NoError(t, err)
+	defer stored.Release()
+	needAnotherCPU(machineState(stored))
+	require.NoError(t, s.Remove(store.Suspended, box.ID()))
+	require.NoError(t, s.Commit(store.Suspended, box.ID(), stored))
+
+	err = box.Resume(ctx)
+	require.ErrorIs(t, err, bulkhead.ErrCPU)
+	require.ErrorContains(t, err, "restart it")
+	require.NoError(t, box.Restart(ctx))
+	require.Equal(t, "kept", snapRead(t, box, "file"))
+}
+
 func TestAPassingErrorOnlyPutsOffAnAdoption(t *testing.T) {
 	adopted := make(chan bulkhead.Notice, 1)
 	h := newDurableHost(t, bulkhead.Config{Notices: func(n bulkhead.Notice) { adopted <- n }})
@@ -74,6 +98,21 @@ func smallDisk(t *testing.T, size string) string {
 	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size="+size))
 	t.Cleanup(func() { _, _ = unix.Unmount(dir, unix.MNT_DETACH), os.Remove(dir) })
 	return dir
+}
+
+func freeSpace(t *testing.T, dir string) int64 {
+	var stat unix.Statfs_t
+	require.NoError(t, unix.Statfs(dir, &stat))
+	return int64(stat.Bavail) * stat.Frsize
+}
+
+// fillDisk leaves 2 MiB free.
+func fillDisk(t *testing.T, dir string) (empty func()) {
+	filler, err := os.Create(dir + "/filler")
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = filler.Close() })
+	require.NoError(t, unix.Fallocate(int(filler.Fd()), 0, 0, freeSpace(t, dir)-2*mib))
+	return func() { require.NoError(t, filler.Truncate(0)) }
 }
 
 func TestSandboxesFollowTheirStateFolderToAnotherDisk(t *testing.T) {
@@ -107,16 +146,8 @@ func TestAGuestWaitsForRoomOnTheHostAndGivesItBack(t *testing.T) {
 	ctx, dir, notices := t.Context(), smallDisk(t, "128m"), make(chan bulkhead.NoticeKind, 64)
 	engine := open(t, bulkhead.Config{StateDir: dir, Notices: func(n bulkhead.Notice) { notices <- n.Kind }})
 	box := create(t, engine, bulkhead.Spec{Cold: true, Disk: 64 * mib})
-	free := func() int64 {
-		var stat unix.Statfs_t
-		require.NoError(t, unix.Statfs(dir, &stat))
-		return int64(stat.Bavail) * stat.Frsize
-	}
-	filler, err := os.Create(dir + "/filler")
-	require.NoError(t, err)
-	defer filler.Close()
-	require.NoError(t, unix.Fallocate(int(filler.Fd()), 0, 0, free()-2*mib))
-	_, err = engine.Create(ctx, bulkhead.Spec{})
+	empty := fillDisk(t, dir)
+	_, err := engine.Create(ctx, bulkhead.Spec{})
 	require.ErrorIs(t, err, bulkhead.ErrFull)
 
 	data := strings.Repeat(string(fsNoise(mib)), 8)
@@ -125,15 +156,15 @@ func TestAGuestWaitsForRoomOnTheHostAndGivesItBack(t *testing.T) {
 	require.NoError(t, synced.Start())
 	require.Equal(t, bulkhead.NoticeHeld, <-notices)
 	assert.True(t, box.Info().Held)
-	require.NoError(t, filler.Truncate(0))
+	empty()
 	require.NoError(t, synced.Wait())
 	require.Equal(t, bulkhead.NoticeReleased, <-notices)
 	sh(t, box, snapFromDisk)
 	require.True(t, data == snapRead(t, box, "file"))
 
-	before := free()
+	before := freeSpace(t, dir)
 	sh(t, box, "rm /file; sync")
-	snapAwait(t, "the space to come back", func() bool { return free() > before+7*mib })
+	snapAwait(t, "the space to come back", func() bool { return freeSpace(t, dir) > before+7*mib })
 }
 
 func TestARootFileMayBeMovedButNotWrittenTo(t *testing.T) {
@@ -171,6 +202,30 @@ func TestACopyLearnsThatItIsOne(t *testing.T) {
 	require.NoError(t, files.WriteFile(hooks+"1", strings.NewReader("#!/bin/sh\nexit 3\n"), 0o755))
 	_, err := parent.Fork(t.Context(), 1)
 	assert.ErrorContains(t, err, "after-copy.d/1: exit status 3")
+}
+
+func TestAHookGivesEachCopyOfPythonItsOwnNumbers(t *testing.T) {
+	parent := create(t, open(t, bulkhead.Config{}), debian())
+	// This is the manual's handler.
+	cmd := parent.Command(t.Context(), "python3", "-uc", `
+import os, random, signal, ssl, sys
+signal.signal(signal.SIGUSR1, lambda *_: (random.seed(), ssl.RAND_add(os.urandom(32), 32)))
+for line in sys.stdin:
+    mark = line.split()[1].rstrip(";")
+    print(mark, random.random(), ssl.RAND_bytes(8).hex(), mark, sep="\n")`)
+	cmd.KeepStdin = true
+	process, err := cmd.Background()
+	require.NoError(t, err)
+	draw := func(box *bulkhead.Sandbox) []string { return strings.Fields(snapShell(process.ID).ask(t, box, "")) }
+	draw(parent)
+	require.NoError(t, parent.FS().MkdirAll("etc/bulkhead/after-copy.d", 0o755))
+	hook := strings.NewReader("#!/bin/sh\nkill -USR1 " + strconv.Itoa(process.PID))
+	require.NoError(t, parent.FS().WriteFile("etc/bulkhead/after-copy.d/python", hook, 0o755))
+
+	forks := snapFork(t, parent, 2)
+	first, second := draw(forks[0]), draw(forks[1])
+	assert.NotEqual(t, first[0], second[0])
+	assert.NotEqual(t, first[1], second[1])
 }
 
 func TestGuestsAreKilledBeforeTheHostAndSaySo(t *testing.T) {

@@ -26,6 +26,20 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/store"
 )
 
+// machineState is what follows vsock's part of the saved state.
+func machineState(n *store.Snapshot) []byte {
+	return n.State[8+8*binary.LittleEndian.Uint32(n.State[4:]):]
+}
+
+func needAnotherCPU(state []byte) {
+	for entry := state[28:]; ; entry = entry[40:] {
+		if binary.LittleEndian.Uint64(entry) == 1 {
+			entry[22] |= 1 // bit 16 of ECX, which no CPU has
+			return
+		}
+	}
+}
+
 func TestFullDiskThenDamage(t *testing.T) {
 	ctx, dir := t.Context(), t.TempDir()
 	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size=512m"))
@@ -68,18 +82,11 @@ func TestFullDiskThenDamage(t *testing.T) {
 		n, err := s.Load(store.Snapshots, "a")
 		require.NoError(t, err)
 		defer n.Release()
-		change(n.State[8+8*binary.LittleEndian.Uint32(n.State[4:]):])
+		change(machineState(n))
 		require.NoError(t, s.Commit(store.Snapshots, name, n))
 	}
 	rewrite("newer", func(state []byte) { state[8] = 2 })
-	rewrite("other-cpu", func(state []byte) {
-		for entry := state[28:]; ; entry = entry[40:] {
-			if binary.LittleEndian.Uint64(entry) == 1 {
-				entry[22] |= 1 // bit 16 of ECX, which no CPU has
-				return
-			}
-		}
-	})
+	rewrite("other-cpu", needAnotherCPU)
 	rewrite("corrupt", func(state []byte) { state[0] ^= 1 })
 	rewrite("truncated", func([]byte) {})
 	require.NoError(t, os.Truncate(filepath.Join(dir, "snapshots/truncated/state"), 100))

@@ -25,6 +25,13 @@ func TestParseTemplate(t *testing.T) {
 	}
 }
 
+func TestServeTakesTheGuestTimeoutFromTheEnvironment(t *testing.T) {
+	t.Setenv("BULKHEAD_GUEST_TIMEOUT", "soon")
+	root := newRootCommand()
+	root.SetArgs([]string{"serve", "--state", t.TempDir(), "--listen=nowhere"})
+	require.ErrorContains(t, root.Execute(), `BULKHEAD_GUEST_TIMEOUT "soon"`)
+}
+
 func FuzzDaemonArguments(f *testing.F) {
 	for _, text := range []string{"80", "0:80", "[::1]:8080:80", "a=image:b,memory=1G"} {
 		f.Add(text)

@@ -32,6 +32,21 @@ func TestAKeyWorksUntilItIsRemoved(t *testing.T) {
 	require.ErrorIs(t, err, ErrUnknown)
 }
 
+func TestAGrantCoversAnImageOrAPrefix(t *testing.T) {
+	key := Key{Images: []string{"example.com/a/app", "example.com/b/*", "example.com/c/app:1", "example.org"}}
+	for image, want := range map[string]bool{
+		"example.com/a/app:2": true, "example.com/a/app@sha256:00": true, "example.com/b/c/d:1": true, "example.com/c/app:1": true,
+		"example.com/a/apple:2": false, "example.com/a/app/more:1": false, "example.com/bc:1": false, "example.com/c/app:12": false,
+		"example.org:5000/app:1": false,
+	} {
+		require.Equal(t, want, key.Grants(image), image)
+	}
+	for _, grant := range []string{"", "example.com/*/app", "example.com/app\r"} {
+		_, err := In(t.TempDir()).Create("a", DefaultQuota, grant)
+		require.ErrorContains(t, err, "use a name")
+	}
+}
+
 func FuzzCheck(f *testing.F) {
 	dir := In(f.TempDir())
 	_, err := dir.Create("a", DefaultQuota)

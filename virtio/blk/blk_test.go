@@ -284,6 +284,37 @@ func TestRateLimitsPaceTheGuestEvenAcrossResets(t *testing.T) {
 	}
 }
 
+func TestAWriteToAFullHostWaitsForRoom(t *testing.T) {
+	for _, full := range []error{unix.ENOSPC, unix.EDQUOT} {
+		synctest.Test(t, func(t *testing.T) {
+			var held []bool
+			disk := &logDisk{err: full}
+			d := boot(t, blk.Config{Disk: disk, Size: 4096, Held: func(now bool) { held = append(held, now) }})
+			pass := func() []driver.Reply {
+				for range 10 {
+					time.Sleep(100 * time.Millisecond) // on the test's own clock
+					synctest.Wait()
+					d.Settle()
+				}
+				return d.Queues[0].TakeAll()
+			}
+			d.Queues[0].Add(send(out, 0, make([]byte, 4096)))
+			d.Queues[0].Add(send(flush, 0, nil))
+			d.Queues[0].Kick()
+			require.Empty(t, pass())
+			require.Equal(t, []bool{true}, held)
+			require.LessOrEqual(t, len(disk.calls), 5, "it does not spin")
+
+			disk.err, disk.calls = nil, nil
+			replies := pass()
+			require.Len(t, replies, 2)
+			require.Equal(t, []byte{ok, ok}, slices.Concat(replies[0].Data, replies[1].Data))
+			require.Equal(t, []string{"write 0 4096", "flush 0 0"}, disk.calls)
+			require.Equal(t, []bool{true, false}, held)
+		})
+	}
+}
+
 func TestAnImpossibleConfigurationIsRefused(t *testing.T) {
 	disk := &logDisk{}
 	for _, c := range []blk.Config{

@@ -153,6 +153,22 @@ func TestTheGuestIsToldWhenTheHostStopsReading(t *testing.T) {
 	require.Equal(t, "more", string(s.read(10)))
 }
 
+func TestAStreamThatTheHostHasLeftMakesWayForANewOne(t *testing.T) {
+	g := newGuest(t, driver.Options{})
+	host, unread := g.connect()
+	toGuest, _ := flows(host, unread, driver.Noise(1, 8<<20))
+	g.fill(toGuest)
+	host.close()
+	for range MaxStreams - 1 {
+		_, socket := pair(t)
+		require.NoError(t, g.device.Connect(listenPort, socket))
+	}
+	g.run()
+	require.False(t, unread.reset, "while there is room, the guest may still read it")
+	g.requireRoundTrip(g.connect())
+	require.True(t, unread.reset)
+}
+
 func TestTheMostStreamsAllWorkAndOneMoreIsRefused(t *testing.T) {
 	g := newGuest(t, driver.Options{})
 	hosts := make([]*end, MaxStreams)
