@@ -86,7 +86,7 @@ type Machine struct {
 // Start boots or restores a machine, and returns once its agent takes requests.
 func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	shape := &o.From.Shape
-	if theirs := shape.Platform.Named(); theirs != store.HostPlatform {
+	if theirs := shape.Named(); theirs != store.HostPlatform {
 		return nil, fmt.Errorf("%w: the guest is for %s, and this host is %s", vmm.ErrCPU, theirs.Describe(), store.HostPlatform.Describe())
 	}
 	m := &Machine{hostname: o.Hostname, ca: o.CA, bounds: o.Limits, paused: o.Paused, kept: o.Kept}
