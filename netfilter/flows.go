@@ -23,12 +23,7 @@ type Flow struct {
 // inside runs f on a thread in the namespace.
 func (n *Namespace) inside(what string, f func() error) error {
 	return n.withTable(what, func(*table) error {
-		namespace, err := namespaceOf(n.tap)
-		if err != nil {
-			return err
-		}
-		defer namespace.Close()
-		return netns.Do(func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET) }, f)
+		return netns.Do(func() error { return unix.Setns(int(n.self.Fd()), unix.CLONE_NEWNET) }, f)
 	})
 }
 

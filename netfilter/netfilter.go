@@ -45,6 +45,7 @@ const (
 
 // Namespace is one guest's network. Its methods are safe for concurrent use.
 type Namespace struct {
+	self *os.File // the namespace, which the tap cannot name once its caller has closed it
 	tap  *os.File
 	tcp  net.Listener
 	udp  *PacketConn
@@ -77,6 +78,10 @@ func build(enter func() error, adopted bool, link func(*Namespace) (int, error))
 		if err != nil {
 			return err
 		}
+		if n.self, err = os.Open("/proc/thread-self/ns/net"); err != nil {
+			return err
+		}
+		n.release.Close(n.self)
 		// The sockets' addresses are the owner's lock, so they come before any change.
 		if err := s.open(); errors.Is(err, unix.EADDRINUSE) {
 			return fmt.Errorf("the namespace still has an owner: %w", err)
