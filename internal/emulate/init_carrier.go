@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -52,6 +53,8 @@ func carry(shares string) error {
 	box := newMailbox(inside, slots, os.NewFile(uintptr(fd), "bell"))
 	next := exec.Command(initPath, carriedStage, disks[1])
 	next.Stdout, next.Stderr = os.Stdout, os.Stderr
+	// The kernel looks for modprobe in PID 1's root, which must change with the second stage's.
+	next.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_FS}
 	for channel := range channelRoot + 1 + count {
 		end, err := box.carry(channel)
 		if err != nil {
