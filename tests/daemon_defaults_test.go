@@ -204,8 +204,7 @@ func TestDaemonWaitsOutAFullDisk(t *testing.T) {
 
 	held, released := servedEvent(t, c, id, "held"), servedEvent(t, c, id, "released")
 	data := strings.Repeat(string(fsNoise(mib)), 8)
-	require.NoError(t, c.WriteFile(ctx, id, "/file", strings.NewReader(data), 0o644))
-	sync, err := c.Start(ctx, id, client.Command{Args: []string{"sync"}})
+	sync, err := c.Start(ctx, id, client.Command{Args: []string{"sh", "-c", "cat >/file && sync"}, Stdin: strings.NewReader(data)})
 	require.NoError(t, err)
 	held()
 	assert.Contains(t, d.cli("ls"), "held")

@@ -5,6 +5,7 @@ package tests
 import (
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -92,11 +93,14 @@ func TestAPassingErrorOnlyPutsOffAnAdoption(t *testing.T) {
 	require.Equal(t, "alive", sh(t, h.box(t, id, bulkhead.Running), "echo alive"))
 }
 
+// smallDisk mounts an ext4 of its own. A tmpfs would not do: there even reading a hole takes room.
 func smallDisk(t *testing.T, size string) string {
 	dir, err := os.MkdirTemp("", "disk")
 	require.NoError(t, err)
-	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size="+size))
 	t.Cleanup(func() { _, _ = unix.Unmount(dir, unix.MNT_DETACH), os.Remove(dir) })
+	const script = `mkfs.ext4 -q -m0 -b4096 "$1" "$2" && mount -o loop "$1" "$3"`
+	out, err := exec.Command("sh", "-c", script, "sh", t.TempDir()+"/disk", size, dir).CombinedOutput()
+	require.NoError(t, err, "%s", out)
 	return dir
 }
 
