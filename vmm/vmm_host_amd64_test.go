@@ -107,6 +107,7 @@ func TestHostPauseStopsAGuestThatNeverExits(t *testing.T) {
 	require.Equal(t, stopped, count())
 	for count() == stopped {
 		m.Resume()
+		time.Sleep(time.Millisecond) // on one CPU it would never get a turn
 		m.Pause()
 	}
 	require.NoError(t, m.Close())
