@@ -25,13 +25,10 @@ const underSystemd = `
 	echo "OPTIONS=--state $BULKHEAD_STATE --spares 0 --guest-timeout 5m" >/etc/default/bulkhead
 	echo +cpu +memory +pids +io >/sys/fs/cgroup/cgroup.subtree_control
 	mkdir /sys/fs/cgroup/machine
-	(
-		echo $BASHPID >/sys/fs/cgroup/machine/cgroup.procs
-		exec unshare --pid --fork --mount-proc --cgroup --net sh -ec '
-			umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /run
-			exec env -i container=test SYSTEMD_UNIT_PATH=/dev/shm/units SYSTEMD_GENERATOR_PATH=/run/none \
-				/lib/systemd/systemd --unit=multi-user.target --log-target=null --show-status=no'
-	) &
+	unshare --pid --fork --mount-proc --net sh -ec 'echo 0 >/sys/fs/cgroup/machine/cgroup.procs; exec "$@"' sh unshare --cgroup sh -ec '
+		umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /run
+		exec env -i container=test SYSTEMD_UNIT_PATH=/dev/shm/units SYSTEMD_GENERATOR_PATH=/run/none \
+			/lib/systemd/systemd --unit=multi-user.target --log-target=null --show-status=no' &
 	machine=$!
 	await() { until "$@" >/dev/null 2>&1; do kill -0 $machine; sleep 1; done; }
 	systemctl() { nsenter --target $(</proc/$machine/task/$machine/children) --mount --pid systemctl "$@"; }
