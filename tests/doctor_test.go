@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -68,6 +69,10 @@ func reported(t *testing.T, got result) map[string]bulkhead.Check {
 
 func TestDoctorGoesThroughALifeAndTellsNoSecret(t *testing.T) {
 	state := t.TempDir()
+	// Bochs takes minutes to load these, which is longer than a request to nftables may last.
+	if strings.Contains(os.Getenv("BULKHEAD_TEST_HOST"), "intel") {
+		require.NoError(t, exec.Command("modprobe", "-a", "nf_tables", "nfnetlink_log", "nft_log", "nft_tproxy", "nft_reject_inet").Run())
+	}
 	// A kernel that calls itself 2.6 has all the same features.
 	cmd := exec.CommandContext(t.Context(), "setarch", "--uname-2.6", "bulkhead", "doctor", "--json", "--state", state, "--proxy", "http://user:CANARY@proxy.example.com")
 	cmd.Env = append(command(t).Env, "AWS_SECRET_ACCESS_KEY=CANARY", "BULKHEAD_API_KEY=CANARY")

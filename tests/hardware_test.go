@@ -153,8 +153,11 @@ func TestSandboxesGetWholeCoresWhereThereIsSMT(t *testing.T) {
 	boxes := []*bulkhead.Sandbox{first, snapFork(t, first, 1)[0]}
 	own, err := coreCookie(0)
 	if err != nil {
-		// Only a host that "make test-full" has given SMT is sure to have both.
-		require.NotContains(t, os.Getenv("BULKHEAD_TEST_HOST"), "--smt", err)
+		if strings.Contains(os.Getenv("BULKHEAD_TEST_HOST"), "--smt") {
+			// Debian's kernels are built without it. With no assets, doctor stops before its trial.
+			t.Setenv("BULKHEAD_ASSETS", t.TempDir())
+			assert.Contains(t, reported(t, finish(t, command(t, "doctor", "--json")))["SMT"].Warning, "without CONFIG_SCHED_CORE")
+		}
 		assert.Equal(t, "ran", output(t, boxes[1], "echo", "ran"), "a host without it runs sandboxes all the same")
 		return
 	}
