@@ -92,6 +92,7 @@ func TestHostPauseStopsAGuestThatNeverExits(t *testing.T) {
 	m := bootCode(t, `
 		66baf803 mov dx, 0x3f8
 		ee       out dx, al
+		fb       sti; Bochs would otherwise hold back the host's interrupts too
 		48ffc3   1: inc rbx
 		ebfb     jmp 1b`)
 	awaitConsole(t, m, 1)
