@@ -189,7 +189,10 @@ func (m *Machine) boot(ctx context.Context, o *Options, request *control.Message
 	request.Machine.Arguments = KernelArguments
 	request.Files[control.Kernel], request.Files[control.Stream] = []int{o.Kernel.FD()}, []int{theirs}
 	_, err = m.callWithAlarm(request, m.host.Timeout)
-	if _ = unix.Close(theirs); err != nil {
+	if _ = unix.Close(theirs); err != nil && errors.Is(err, m.Err()) {
+		// A guest can die before its VMM has answered.
+		return fmt.Errorf("the guest did not boot: %w", err)
+	} else if err != nil {
 		return err
 	}
 	phase.End(ctx, "load")
