@@ -98,6 +98,8 @@ func TestEmulatedS3(t *testing.T) {
 
 	t.Run("a layer goes in several parts", func(t *testing.T) {
 		h := newHost(t, fresh())
+		_, err := h.identify(t.Context(), true)
+		require.NoError(t, err)
 		data := make([]byte, 40<<20)
 		_, _ = rand.Read(data)
 		h.overwrite("layers/large/copy", string(data))
