@@ -123,13 +123,21 @@ func (s *Shelf) meet(ctx context.Context, note string, create bool) (string, err
 	if err != nil {
 		return "", err
 	}
+	if err := os.MkdirAll(filepath.Dir(note), 0o700); err != nil {
+		return "", err
+	}
+	sealing := note + ".sealing"
+	trusting, err := s.trustsPlain(ctx, sealing, found)
+	if err != nil {
+		return "", err
+	}
 	if err := s.unlock(ctx, found.ID, true); err != nil {
 		return "", err
 	}
-	if err := s.migrate(ctx, found); err != nil {
+	if err := s.migrate(ctx, found, trusting); err != nil {
 		return "", fmt.Errorf("encrypt what it holds: %w", err)
 	}
-	if err := os.MkdirAll(filepath.Dir(note), 0o700); err != nil {
+	if err := s.local.RemoveFile(sealing); err != nil {
 		return "", err
 	}
 	return found.ID, s.local.WriteRecord(note, found.ID)

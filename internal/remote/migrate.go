@@ -2,19 +2,44 @@ package remote
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
+	"io/fs"
+	"os"
 	"path"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 )
 
+var errPlain = errors.New("some of it is not encrypted, and only the host that makes its key may trust that; " +
+	"if it is the first release's, let that host finish, or start one that has no key file")
+
+// trustsPlain reports whether this host may seal what is plain, and so vouch for it. A store's
+// writer can make it look unsealed, so only the host that makes the key may. The file sealing
+// remembers that until it has finished.
+func (s *Shelf) trustsPlain(ctx context.Context, sealing string, found identity) (bool, error) {
+	if _, err := os.Lstat(sealing); err == nil {
+		return true, nil
+	}
+	if found.Format == storeFormat {
+		return false, nil
+	}
+	if _, err := os.Lstat(s.keyFile); !errors.Is(err, fs.ErrNotExist) {
+		return false, cmp.Or(err, errPlain)
+	}
+	if _, err := s.readPlain(ctx, checkKey); !errors.Is(err, errAbsent) {
+		return false, cmp.Or(err, errPlain)
+	}
+	return true, s.local.WriteFile(sealing, nil)
+}
+
 // migrate seals in place all that format 1 left plain. It can be cut off and run again, and
 // by two hosts at once: a late one can only put back a manifest or a change whose claim is
 // still in the log, or a layer, and Prune removes those.
-func (s *Shelf) migrate(ctx context.Context, found identity) error {
+func (s *Shelf) migrate(ctx context.Context, found identity, trusting bool) error {
 	var done bool
 	if err := s.read(ctx, sealedKey, &done); !errors.Is(err, errAbsent) {
 		return err
@@ -39,7 +64,7 @@ func (s *Shelf) migrate(ctx context.Context, found identity) error {
 		var group errgroup.Group
 		group.SetLimit(4)
 		for _, key := range keys {
-			group.Go(func() error { return s.sealInPlace(ctx, key) })
+			group.Go(func() error { return s.sealInPlace(ctx, key, trusting) })
 		}
 		if err := group.Wait(); err != nil {
 			return err
@@ -48,7 +73,7 @@ func (s *Shelf) migrate(ctx context.Context, found identity) error {
 	return s.write(ctx, sealedKey, true, false)
 }
 
-func (s *Shelf) sealInPlace(ctx context.Context, key string) error {
+func (s *Shelf) sealInPlace(ctx context.Context, key string, trusting bool) error {
 	body, err := s.objects.get(ctx, key)
 	if errors.Is(err, errAbsent) {
 		return nil
@@ -61,6 +86,9 @@ func (s *Shelf) sealInPlace(ctx context.Context, key string) error {
 		return nil
 	} else if err != nil && !errors.Is(err, io.EOF) {
 		return err
+	}
+	if !trusting {
+		return errPlain
 	}
 	return s.writeLarge(ctx, key, func(w io.Writer) error {
 		_, err := io.Copy(w, plain)

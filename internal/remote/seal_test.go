@@ -82,7 +82,8 @@ func TestAFormat1StoreIsSealedWholeThoughThatIsCutOff(t *testing.T) {
 	for step := 0; ; step++ {
 		dir := t.TempDir()
 		require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/format1")))
-		a, b := newHost(t, Config{Location: dir}), newHost(t, Config{Location: dir})
+		config := Config{Location: dir, KeyFile: filepath.Join(t.TempDir(), "key")}
+		a, b := newHost(t, config), newHost(t, config)
 		var mu sync.Mutex
 		left := step
 		a.around = func(op, _ string, call func() error) error {
@@ -97,6 +98,8 @@ func TestAFormat1StoreIsSealedWholeThoughThatIsCutOff(t *testing.T) {
 			return call()
 		}
 		_, cut := a.List(t.Context())
+		a.around = nil
+		require.NoError(t, a.Ping(t.Context()))
 		_, err := b.resume("claimed")
 		require.ErrorIs(t, err, store.ErrNotFound)
 		requireSealed(t, dir)
@@ -105,6 +108,22 @@ func TestAFormat1StoreIsSealedWholeThoughThatIsCutOff(t *testing.T) {
 			break
 		}
 	}
+}
+
+// A store's writer can make it look unsealed, or like a store of format 1, to a host that joins.
+func TestAHostThatWasGivenTheKeyTrustsNothingPlain(t *testing.T) {
+	unmarked, rewound := t.TempDir(), t.TempDir()
+	require.NoError(t, newHost(t, Config{Location: unmarked}).Ping(t.Context()))
+	require.NoError(t, os.Remove(filepath.Join(unmarked, sealedKey)))
+	for _, dir := range []string{sandboxesDir, logsDir, layersDir} {
+		require.NoError(t, os.CopyFS(filepath.Join(unmarked, dir), os.DirFS("testdata/format1/"+dir)))
+	}
+	require.NoError(t, os.CopyFS(rewound, os.DirFS("testdata/format1")))
+	for _, dir := range []string{unmarked, rewound} {
+		_, err := newHost(t, Config{Location: dir}).resume("box")
+		assert.ErrorContains(t, err, "is not encrypted")
+	}
+	newHost(t, Config{Location: rewound, KeyFile: filepath.Join(t.TempDir(), "key")}).mustResume("box", "text+")
 }
 
 func TestAStoreThatWasUsedIsNeverMadeAnewOrTakenForAPlainOne(t *testing.T) {
