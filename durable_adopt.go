@@ -185,7 +185,8 @@ func (e *Engine) adopt(l *legacy) error {
 
 	record := l.live.Machine
 	r, err := box.rejoin(record)
-	if e.setAwaited(l.id, err); errors.Is(err, machine.ErrLater) {
+	if errors.Is(err, machine.ErrLater) {
+		e.setAwaited(l.id, err)
 		e.config.Logger.Warn("a sandbox runs on, and its adoption will be tried again", "sandbox", l.id, "error", err)
 		return err
 	} else if err != nil {
@@ -242,13 +243,11 @@ func (e *Engine) adoptLater(l *legacy) {
 	}
 }
 
-// setAwaited notes the outcome of an adoption. The handle that follows one takes its place.
+// setAwaited notes why an adoption was put off. The handle that follows one takes its place.
 func (e *Engine) setAwaited(id string, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if errors.Is(err, machine.ErrLater) {
-		e.awaited[id] = err
-	}
+	e.awaited[id] = err
 }
 
 // awaitsAdoption returns why a sandbox that runs has no handle yet, or nil.

@@ -28,7 +28,7 @@ func (s *Server) obtainImage(c *call, name string, refresh bool) (found bulkhead
 		return found, err
 	}
 	found, absent := s.engine.Image(name)
-	if absent == nil && !refresh && c.hasImage(held, &found) {
+	if absent == nil && !refresh && hasImage(held, &found) {
 		return found, nil
 	}
 
@@ -58,7 +58,7 @@ func (s *Server) obtainImage(c *call, name string, refresh bool) (found bulkhead
 }
 
 // hasImage goes by the digest too, since a public name can come to stand for a private image.
-func (c caller) hasImage(held map[string]string, image *bulkhead.ImageInfo) bool {
+func hasImage(held map[string]string, image *bulkhead.ImageInfo) bool {
 	return held[image.Name] == image.Digest
 }
 
@@ -102,7 +102,7 @@ func (s *Server) listImages(c *call, _ *none) ([]client.Image, error) {
 	}
 	held, err := s.keys.Images(c.Name)
 	return convert(slices.DeleteFunc(s.images(), func(image bulkhead.ImageInfo) bool {
-		return !s.ceiling.allowsImage(c.caller, image.Name) || !c.Grants(image.Name) && !c.hasImage(held, &image)
+		return !s.ceiling.allowsImage(c.caller, image.Name) || !c.Grants(image.Name) && !hasImage(held, &image)
 	}), describeImage), err
 }
 
