@@ -15,6 +15,8 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/bulkhead-vm/bulkhead/internal/wholefile"
 )
 
 const (
@@ -107,18 +109,11 @@ func (d Dir) write(path string, content any, place func(from, to string) error) 
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(string(d), ".new")
+	data, err := json.Marshal(content)
 	if err != nil {
 		return err
 	}
-	defer os.Remove(f.Name())
-	if err := errors.Join(json.NewEncoder(f).Encode(content), f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	if err := place(f.Name(), path); err != nil {
-		return err
-	}
-	return d.sync()
+	return wholefile.Write(path, append(data, '\n'), place)
 }
 
 func (d Dir) sync() error {

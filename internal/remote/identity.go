@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 
 	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/wholefile"
 )
 
 // A state folder remembers each remote store that it has used. So a folder that is not
@@ -201,24 +202,7 @@ func readKey(path string) ([]byte, error) {
 func makeKey(path string) ([]byte, error) {
 	key := make([]byte, keyBytes)
 	_, _ = rand.Read(key) // it never fails
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	f, err := os.CreateTemp(dir.Name(), ".key")
-	if err != nil {
-		return nil, err
-	}
-	defer os.Remove(f.Name())
-	_, err = fmt.Fprintf(f, "%x\n", key)
-	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return nil, err
-	}
-	if err := os.Link(f.Name(), path); err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, err
-	}
-	if err := dir.Sync(); err != nil {
+	if err := wholefile.Write(path, fmt.Appendf(nil, "%x\n", key), wholefile.FirstWins); err != nil {
 		return nil, err
 	}
 	return readKey(path)
