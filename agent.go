@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 var errMalformed = fmt.Errorf("the guest's agent sent a %w", protocol.ErrMalformed)

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 // killGrace is how long a killed command has to hand over its last output.

@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/links"
-	"github.com/bulkhead-vm/bulkhead/internal/tree"
+	"github.com/bulkhead-vm/bulkhead/guest/tree"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/links"
 )
 
 // CopyLimits bounds what [Sandbox.CopyOut] takes from a guest.

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // Create makes a sandbox, and returns once it takes commands. ctx bounds only

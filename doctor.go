@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/cgroups"
-	"github.com/bulkhead-vm/bulkhead/internal/hostcheck"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/hostcheck"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 	"github.com/bulkhead-vm/bulkhead/vmm"

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // A durable engine keeps a record of each sandbox, and a socket to each VMM, under

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // A state folder records the name of its folder under liveRoot, so that its VMMs are found

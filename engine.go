@@ -12,10 +12,10 @@ import (
 	"sync"
 
 	"github.com/bulkhead-vm/bulkhead/cgroups"
-	"github.com/bulkhead-vm/bulkhead/internal/image"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/remote"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/remote"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
 

@@ -3,9 +3,9 @@ package bulkhead
 import (
 	"errors"
 
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
-	"github.com/bulkhead-vm/bulkhead/internal/tree"
+	"github.com/bulkhead-vm/bulkhead/guest/tree"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 // FileOwner is what the Sys method of a sandbox's [fs.FileInfo] returns.

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 // Change is something that happened to a watched file.

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/image"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 )
 
 // Errors about images, for use with [errors.Is]. A pull or an import that fails

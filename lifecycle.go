@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/phase"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // tend takes a run's checkpoints, and frees what it holds once it has ended.

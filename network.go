@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 // Upstream says how allowed traffic leaves the host. The zero value dials directly.

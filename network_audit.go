@@ -3,7 +3,7 @@ package bulkhead
 import (
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 )
 
 // EventKind says what an [Event] is about.

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 )
 
 // A sandbox's settings name the gateway's authority that its running programs trust. It goes

@@ -3,7 +3,7 @@ package bulkhead
 import (
 	"cmp"
 
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 )
 
 // secretName is what is stored of a secret, so that its loss can be told.

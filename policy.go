@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
-	"github.com/bulkhead-vm/bulkhead/internal/policy"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
 // Policy says what a sandbox may reach. The zero value allows nothing. Allow

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
-	"github.com/bulkhead-vm/bulkhead/internal/policy"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
 func TestAPolicyIsStoredWholeAndSharesNothing(t *testing.T) {

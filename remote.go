@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/bulkhead-vm/bulkhead/internal/remote"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/remote"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // The handle of a suspended sandbox is only a view of what is stored, which other

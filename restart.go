@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 var errRestarted = fmt.Errorf("%w: the sandbox was restarted", ErrState)

@@ -10,7 +10,7 @@ import (
 	"os"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // bootFiles is what a guest is booted from, or a template restored over.

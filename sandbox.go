@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/gateway"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // Sandbox is one microVM. It is safe for concurrent use.

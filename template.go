@@ -9,8 +9,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"fmt"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 // rehearsalProgram lies in the agent's own folder, outside the user's root.

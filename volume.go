@@ -5,8 +5,8 @@ import (
 	"maps"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/ext4"
-	"github.com/bulkhead-vm/bulkhead/internal/store"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/ext4"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // Volume is a disk that outlives the sandboxes that mount it.

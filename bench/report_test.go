@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/phase"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
 )
 
 func example() *Report {

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/phase"
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 )
 
 var errStuck = errors.New("a step did not end in time")

@@ -18,8 +18,8 @@ import (
 	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/links"
 	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/links"
 )
 
 // defaultCopyLimit is the same as for a local copy.

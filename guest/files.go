@@ -11,7 +11,7 @@ import (
 	"syscall"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/tree"
+	"github.com/bulkhead-vm/bulkhead/guest/tree"
 )
 
 const allModes = fs.ModePerm | fs.ModeSetuid | fs.ModeSetgid | fs.ModeSticky

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/sysmon"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/sysmon"
 )
 
 type agent struct {

@@ -24,7 +24,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 )
 
 // Config describes one jail. The caller keeps its files, and may close them

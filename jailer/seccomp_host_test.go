@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/vmmfilter"
+	"github.com/bulkhead-vm/bulkhead/internal/monitor/vmmfilter"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
 

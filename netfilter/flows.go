@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/netns"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/netns"
 )
 
 // Flow is one of the guest's TCP connections.

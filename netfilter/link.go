@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/netns"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/netns"
 )
 
 const (

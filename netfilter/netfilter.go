@@ -26,8 +26,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/netns"
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/netns"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 )
 
 // The link is the same in every namespace, so a guest keeps its configuration

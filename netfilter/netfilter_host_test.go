@@ -22,8 +22,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/netns"
-	"github.com/bulkhead-vm/bulkhead/internal/nettest"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/netns"
+	"github.com/bulkhead-vm/bulkhead/internal/testkit/nettest"
 )
 
 type fixture struct {

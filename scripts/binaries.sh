@@ -21,7 +21,7 @@ program_disk() {
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
 compile bin/ "-X main.version=$version -E main.start" ./cmd/bulkhead
-compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest} ./bench/internal/load ./internal/verify/probe
+compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest} ./bench/internal/load ./verify/internal/probe
 # A go:debug line cannot set disablethp.
 compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-vmm),disablethp=1" ./cmd/bulkhead-vmm
 compile bin/ '-s -w -E main.start' ./bench/internal/echo

@@ -27,7 +27,7 @@ rm -rf "$stage"
 install -D -m 755 -t "$tree/bin" "$out"/bin/bulkhead{,-emulate}
 install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,probe}
 install -m 644 -t "$tree/lib/bulkhead" "$assets"/{agent,root,bench,probe}.erofs
-install -D -m 644 -t "$tree/lib/systemd/system" internal/packaging/bulkhead.service
+install -D -m 644 -t "$tree/lib/systemd/system" deploy/packaging/bulkhead.service
 for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functions/_bulkhead fish:fish/vendor_completions.d/bulkhead.fish; do
 	"$out/bin/bulkhead" completion "${completion%%:*}" | install -D -m 644 /dev/stdin "$tree/share/${completion#*:}"
 done
@@ -82,12 +82,12 @@ mkdir -p "$root/DEBIAN"
 mv "$tree" "$root/usr"
 mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
 sed -i 's|/usr/local/|/usr/|' "$root/usr/lib/systemd/system/bulkhead.service"
-install -m 755 -t "$root/DEBIAN" internal/packaging/{postinst,prerm}
+install -m 755 -t "$root/DEBIAN" deploy/packaging/{postinst,prerm}
 ln "$root"/DEBIAN/{postinst,postrm}
 (cd "$root" && find usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
 {
 	printf 'Package: bulkhead\nVersion: %s\nMaintainer: %s\nInstalled-Size: %s\n' "$version" "$maintainer" "$(du -sk --apparent-size "$root/usr" | cut -f1)"
-	cat internal/packaging/control
+	cat deploy/packaging/control
 } >"$root/DEBIAN/control"
 deb=$out/dist/bulkhead_${version}_amd64.deb
 dpkg-deb --root-owner-group -Zgzip -z6 --build "$root" "$stage/package" >/dev/null

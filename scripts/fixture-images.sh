@@ -80,7 +80,7 @@ esac
 
 key=$({
 	cat "$work/fixtures.key" scripts/fixture-images.sh tests/testdata/probe.c
-	grep -hE '^const \w*[vV]ersion\b' internal/image/*.go
+	grep -hE '^const \w*[vV]ersion\b' internal/storage/image/*.go
 } | digest)
 if is_current fixture-images "$key" "$fixtures"/{oci,images}; then exit; fi
 say "Making the tests' images in out/fixtures (about a minute, once)"
@@ -88,7 +88,7 @@ scripts/binaries.sh
 log=$work/fixture-images.log
 if ! {
 	as_root scripts/fixture-images.sh --build "$(id -u):$(id -g)" &&
-		go run ./internal/cmd/withregistry scripts/fixture-images.sh --pull
+		go run ./cmd/internal/withregistry scripts/fixture-images.sh --pull
 } >"$log" 2>&1; then
 	tail -n 20 "$log" >&2
 	die "could not make the images; the whole log is in $log"

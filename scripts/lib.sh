@@ -60,7 +60,7 @@ publish() {
 
 # make_disk DIR NAME publishes a folder as an EROFS disk among the assets.
 make_disk() {
-	go run ./internal/cmd/mkdisk "$1" "$work/$2"
+	go run ./cmd/internal/mkdisk "$1" "$work/$2"
 	publish "$work/$2" "$assets/$2"
 }
 

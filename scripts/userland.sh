@@ -23,7 +23,7 @@ if [ ! -e "$busybox" ]; then
 	publish "$work/bb" "$busybox"
 fi
 
-key=$({ echo "$key"; cat internal/erofs/*.go internal/cmd/mkdisk/*.go; } | digest)
+key=$({ echo "$key"; cat internal/storage/erofs/*.go cmd/internal/mkdisk/*.go; } | digest)
 if is_current userland "$key" "$assets/root.erofs"; then exit; fi
 
 tree=$work/root.tree

@@ -22,7 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/client"
-	"github.com/bulkhead-vm/bulkhead/internal/daemon/apicheck"
+	"github.com/bulkhead-vm/bulkhead/internal/testkit/apicheck"
 )
 
 // served is a "bulkhead serve".

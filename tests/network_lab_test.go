@@ -33,7 +33,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/nettest"
+	"github.com/bulkhead-vm/bulkhead/internal/testkit/nettest"
 )
 
 const (

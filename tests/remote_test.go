@@ -15,7 +15,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead"
 )
 
-// Two state folders stand for two hosts. internal/remote tests the protocol step
+// Two state folders stand for two hosts. internal/storage/remote tests the protocol step
 // by step, on S3 too, and moves a guest between two emulated hosts.
 func TestRemoteSandboxHasOneOwner(t *testing.T) {
 	if durableChild(t) {

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead/internal/verify"
+	"github.com/bulkhead-vm/bulkhead/verify"
 )
 
 // verifyAreas requires every check of some areas to hold, and to leave nothing behind.

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/bulkhead-vm/bulkhead/internal/iov"
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 // ErrKernel means that a file cannot be booted.

@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/iov"
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 // WriteLayer writes to the empty file out what has changed in a paused machine's

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 )
 

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"unsafe"
 
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )

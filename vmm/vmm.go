@@ -13,7 +13,7 @@ import (
 	"os"
 	"sync"
 
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )

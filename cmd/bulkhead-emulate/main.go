@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/bulkhead-vm/bulkhead/internal/emulate"
+	"github.com/bulkhead-vm/bulkhead/emulate"
 )
 
 func main() {

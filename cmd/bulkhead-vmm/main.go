@@ -9,7 +9,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/bulkhead-vm/bulkhead/internal/vmmserver"
+	"github.com/bulkhead-vm/bulkhead/internal/monitor/vmmserver"
 )
 
 func main() {

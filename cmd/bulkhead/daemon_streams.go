@@ -18,7 +18,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/client"
-	"github.com/bulkhead-vm/bulkhead/internal/daemon"
+	"github.com/bulkhead-vm/bulkhead/daemon"
 )
 
 type execFlags struct {

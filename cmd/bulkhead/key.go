@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bulkhead-vm/bulkhead/internal/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 )
 
 func keyAction(action func(*cobra.Command, keys.Dir, []string) error) func(*cobra.Command, []string) error {

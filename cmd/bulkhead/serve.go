@@ -19,7 +19,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/daemon"
+	"github.com/bulkhead-vm/bulkhead/daemon"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 

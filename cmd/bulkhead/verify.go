@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bulkhead-vm/bulkhead/internal/verify"
+	"github.com/bulkhead-vm/bulkhead/verify"
 )
 
 type verifyFlags struct {

@@ -15,7 +15,7 @@ import (
 // underSystemd starts the packaged unit under a systemd that has no other service.
 const underSystemd = `
 	mkdir -p /dev/shm/units/bulkhead.service.d /etc/default
-	cp ../../internal/packaging/bulkhead.service /dev/shm/units
+	cp ../../deploy/packaging/bulkhead.service /dev/shm/units
 	ln -sf "$BULKHEAD_BUILT/bin/bulkhead" /usr/local/bin/bulkhead
 	cd /dev/shm/units
 	for target in sysinit basic shutdown network-online; do printf '[Unit]\nDefaultDependencies=no\n' >$target.target; done

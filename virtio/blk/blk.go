@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/ratelimit"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 )
 

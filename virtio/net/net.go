@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/ratelimit"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/iov"
-	"github.com/bulkhead-vm/bulkhead/internal/ratelimit"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/ratelimit"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 )
 

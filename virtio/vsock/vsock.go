@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/iov"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 )
 

@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/netns"
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/netns"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 

@@ -20,11 +20,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/ext4"
-	"github.com/bulkhead-vm/bulkhead/internal/layer"
-	"github.com/bulkhead-vm/bulkhead/internal/machine"
-	"github.com/bulkhead-vm/bulkhead/internal/phase"
-	"github.com/bulkhead-vm/bulkhead/internal/undo"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/ext4"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 )
 
 // The files in a guest's folder. Every VMM is given these names alone, so no path

@@ -1,0 +1,232 @@
+package daemon
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
+)
+
+// access says what opens a route.
+type access int
+
+const (
+	byKey access = iota
+	// byToken routes are about one guest, and take its token in place of a key.
+	byToken
+	byAnyone
+)
+
+type route struct {
+	openapi.Operation
+	access access
+	serve  func(*Server, *call) error
+}
+
+// call is a request that has been let in.
+type call struct {
+	caller
+	ctx context.Context
+	w   *response
+	r   *http.Request
+	// box is the sandbox that the request names, which is the caller's.
+	box *sandbox
+}
+
+// none is the body of a request or a response that has none.
+type none struct{}
+
+func raw(pattern, summary string, status int, body openapi.Body, serve func(*Server, *call) error) *route {
+	method, path, _ := strings.Cut(pattern, " ")
+	return &route{Operation: openapi.Operation{Method: method, Path: path, Summary: summary, Status: status, Response: body}, serve: serve}
+}
+
+func jsonBody[T any]() openapi.Body {
+	if t := reflect.TypeFor[T](); t != reflect.TypeFor[none]() {
+		return openapi.Body{Media: openapi.JSON, Type: t}
+	}
+	return openapi.Body{}
+}
+
+// handle makes a route that takes and gives JSON.
+func handle[In, Out any](pattern, summary string, status int, f func(*Server, *call, *In) (Out, error)) *route {
+	r := raw(pattern, summary, status, jsonBody[Out](), func(s *Server, c *call) error {
+		var in In
+		if c.r.ContentLength != 0 {
+			if err := envd.ReadRequest(c.w, c.r, &in); err != nil {
+				return err
+			}
+		}
+		out, err := f(s, c, &in)
+		if err == nil && status == http.StatusNoContent {
+			c.w.WriteHeader(status)
+		} else if err == nil {
+			envd.WriteJSON(c.w, status, out)
+		}
+		return err
+	})
+	r.Request = jsonBody[In]()
+	return r
+}
+
+func (r *route) query(names ...string) *route {
+	r.Query = names
+	return r
+}
+
+func (r *route) headers(names ...string) *route {
+	r.Headers = names
+	return r
+}
+
+// convert never returns nil, which JSON would spell as null.
+func convert[From, To any](list []From, f func(From) To) []To {
+	out := make([]To, len(list))
+	for i, item := range list {
+		out[i] = f(item)
+	}
+	return out
+}
+
+func (s *Server) newMux() *http.ServeMux {
+	mux := http.NewServeMux()
+	for _, r := range routes() {
+		pattern := r.Method + " " + r.Path
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, request *http.Request) {
+			s.respond(w, request, pattern, func(c *call) error { return s.dispatch(c, r) })
+		})
+	}
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		s.respond(w, r, "unknown", func(*call) error {
+			// The SDKs would take 404 to mean that the sandbox has gone.
+			return refuse(http.StatusNotImplemented, "the call %.20s %.200q is not supported", r.Method, r.URL.Path)
+		})
+	})
+	return mux
+}
+
+// ServeHTTP serves the API, and the guests' ports.
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if id, port := s.addressee(r); port != "" && port != guestPort {
+		s.respond(w, r, "ingress", func(c *call) error { return s.ingress(c, id, port) })
+	} else {
+		s.mux.ServeHTTP(w, r)
+	}
+}
+
+// dispatch is where every request to the API is authorised.
+func (s *Server) dispatch(c *call, r *route) (err error) {
+	switch r.access {
+	case byKey:
+		c.caller, err = s.identify(c.r)
+	case byToken:
+		if id, _ := s.addressee(c.r); id == "" && r.Path == "/health" {
+			c.w.WriteHeader(http.StatusNoContent)
+			return nil
+		}
+		err = s.identifyForGuest(c)
+	}
+	if err != nil {
+		return err
+	}
+	if r.access != byAnyone {
+		end, err := s.charge(c, false)
+		if err != nil {
+			return err
+		}
+		defer end()
+	}
+	if r.access == byKey && r.Method != http.MethodGet {
+		s.changes.Add(1)
+		defer s.changes.Add(-1)
+	}
+	query, err := url.ParseQuery(c.r.URL.RawQuery)
+	if err != nil {
+		return invalid("the query is malformed: %.200v", err)
+	}
+	for name := range query {
+		if !slices.Contains(r.Query, name) {
+			return invalid("the option %.100q is not supported", name)
+		}
+	}
+	if id := c.r.PathValue("sandboxID"); id != "" {
+		if c.box, err = s.find(c.caller, id); err != nil {
+			return err
+		}
+	}
+	return r.serve(s, c)
+}
+
+// respond runs serve, reports its failure unless it has begun a response, and logs it.
+func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, serve func(*call) error) {
+	c := &call{ctx: r.Context(), w: &response{ResponseWriter: w}, r: r}
+	start := time.Now()
+	err := serve(c)
+	level := slog.LevelDebug
+	if err != nil && c.w.status == 0 {
+		failure := *s.describeError(err)
+		if level = slog.LevelInfo; failure.Status == http.StatusInternalServerError {
+			if level = slog.LevelError; !c.operator || r.Context().Value(operatorKey{}) != true {
+				failure.Message = "the daemon failed, and its log says why" // the cause may name the host's paths
+			}
+		}
+		if failure.Reason == reasonRate {
+			level = slog.LevelDebug
+			w.Header().Set("Retry-After", "1")
+		}
+		envd.WriteJSON(c.w, failure.Status, &failure)
+	}
+	took, status := time.Since(start), cmp.Or(c.w.status, http.StatusOK)
+	s.meters.countRequest(name, status, took)
+	if s.log.Enabled(c.ctx, level) {
+		// No path or query is logged, since they may hold tokens and names of files.
+		fields := []any{"route", name, "status", status, "took", took, "key", c.Name}
+		if c.box != nil {
+			fields = append(fields, "sandbox", c.box.ID())
+		}
+		if err != nil {
+			fields = append(fields, "error", err)
+		}
+		s.log.Log(c.ctx, level, "request", fields...)
+	}
+}
+
+// response remembers its status.
+type response struct {
+	http.ResponseWriter
+	status int
+}
+
+func (w *response) WriteHeader(status int) {
+	if status >= http.StatusOK {
+		w.status = status
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+// Hijack is for [http.ResponseController].
+func (w *response) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	if err == nil {
+		w.status = http.StatusSwitchingProtocols
+	}
+	return conn, buffered, err
+}
+
+func (w *response) Write(data []byte) (int, error) {
+	w.status = cmp.Or(w.status, http.StatusOK)
+	return w.ResponseWriter.Write(data)
+}
+
+// Unwrap is for [http.ResponseController].
+func (w *response) Unwrap() http.ResponseWriter { return w.ResponseWriter }

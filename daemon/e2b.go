@@ -1,0 +1,335 @@
+package daemon
+
+import (
+	"cmp"
+	"crypto/rand"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+)
+
+const (
+	e2bRunning = "running"
+	e2bPaused  = "paused"
+	e2bTimeout = 5 * time.Minute
+)
+
+type e2bCreate struct {
+	Template        string `json:"templateID"`
+	Timeout         *int64 `json:"timeout,omitempty"`
+	CPUs            int    `json:"cpuCount,omitempty"`
+	MemoryMB        int32  `json:"memoryMB,omitempty"`
+	AutoPause       bool   `json:"autoPause,omitempty"`
+	AutoPauseMemory *bool  `json:"autoPauseMemory,omitempty"`
+	AutoResume      *struct {
+		Enabled bool `json:"enabled"`
+	} `json:"autoResume,omitempty"`
+	Retention *int64            `json:"pausedRetentionSeconds,omitempty"`
+	Internet  *bool             `json:"allow_internet_access,omitempty"`
+	Network   e2bNetwork        `json:"network,omitzero"`
+	Metadata  map[string]string `json:"metadata,omitempty"`
+	Env       map[string]string `json:"envVars,omitempty"`
+	Volumes   []e2bMount        `json:"volumeMounts,omitempty"`
+	Secure    *bool             `json:"secure,omitempty"`
+}
+
+type e2bMount struct {
+	Name string `json:"name"`
+	Path string `json:"path"`
+}
+
+type e2bIdentity struct {
+	Template string `json:"templateID"`
+	ID       string `json:"sandboxID"`
+	// Client is required by the SDKs, which do not use it.
+	Client   string `json:"clientID"`
+	Version  string `json:"envdVersion"`
+	CPUs     int    `json:"cpuCount"`
+	MemoryMB int64  `json:"memoryMB"`
+	Domain   string `json:"domain"`
+}
+
+// e2bAccess is what an SDK needs to use a sandbox.
+type e2bAccess struct {
+	e2bIdentity
+	Token     string `json:"envdAccessToken"`
+	PortToken string `json:"trafficAccessToken,omitempty"`
+}
+
+type e2bSandbox struct {
+	e2bIdentity
+	State     string            `json:"state"`
+	Started   time.Time         `json:"startedAt"`
+	Ends      time.Time         `json:"endAt"`
+	DiskMB    int64             `json:"diskSizeMB"`
+	Retention *int64            `json:"pausedRetentionSeconds"`
+	Expires   *time.Time        `json:"expiresAt"`
+	Metadata  map[string]string `json:"metadata,omitempty"`
+	Volumes   []e2bMount        `json:"volumeMounts,omitempty"`
+	Network   *e2bNetwork       `json:"network,omitempty"`
+	Lifecycle struct {
+		AutoResume bool   `json:"autoResume"`
+		OnTimeout  string `json:"onTimeout"`
+	} `json:"lifecycle"`
+}
+
+// e2bState returns "" for a sandbox that has ended, which to E2B does not exist.
+func (b *sandbox) e2bState() string {
+	switch state := b.State(); {
+	case state == bulkhead.Running || state == bulkhead.Suspended && b.record().Parked.IsZero():
+		return e2bRunning
+	case state == bulkhead.Paused || state == bulkhead.Suspended:
+		return e2bPaused
+	}
+	return ""
+}
+
+func (b *sandbox) e2bIdentity(info *bulkhead.Info) e2bIdentity {
+	// Given no domain, the SDKs would put the sandbox's ID in names under E2B's own.
+	return e2bIdentity{b.template(info), info.ID, "bulkhead", envd.Version, info.CPUs, info.Memory >> 20, cmp.Or(b.server.config.Domain, "invalid")}
+}
+
+func (b *sandbox) e2bAccess() e2bAccess {
+	access := e2bAccess{e2bIdentity: b.e2bIdentity(new(b.Info())), Token: b.currentToken(forGuest)}
+	if !b.record().PublicPorts {
+		access.PortToken = b.currentToken(forPorts)
+	}
+	return access
+}
+
+func (b *sandbox) e2bDescribe() e2bSandbox {
+	info, r := b.Info(), b.record()
+	out := e2bSandbox{
+		e2bIdentity: b.e2bIdentity(&info), State: b.e2bState(), Started: info.Created, DiskMB: info.Disk >> 20,
+		Ends: cmp.Or(r.Parked, r.Deadline, info.Created.Add(maxTimeout)), Metadata: r.Metadata, Volumes: r.Volumes,
+	}
+	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = r.AutoResume, "kill"
+	if r.SuspendOnTimeout {
+		out.Lifecycle.OnTimeout = "pause"
+	}
+	if r.Retention != 0 {
+		if out.Retention = new(int64(r.Retention / time.Second)); !r.Parked.IsZero() {
+			out.Expires = new(r.due())
+		}
+	}
+	return out
+}
+
+// seconds reads a length of time. E2B's zero means at once, where a record's means never.
+func seconds(given *int64, fallback time.Duration) (time.Duration, error) {
+	if given == nil {
+		return fallback, nil
+	}
+	if *given < 0 || *given > int64(maxTimeout/time.Second) {
+		return 0, checkTimeout(-1)
+	}
+	return max(time.Duration(*given)*time.Second, 1), nil
+}
+
+func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
+	o := &order{
+		spec:   bulkhead.Spec{CPUs: in.CPUs, Memory: int64(in.MemoryMB) << 20},
+		record: record{Metadata: in.Metadata, SuspendOnTimeout: in.AutoPause, PublicPorts: !isFalse(in.Network.PublicTraffic)},
+	}
+	o.record.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
+	var badTimeout, badRetention, badEnv error
+	o.record.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)
+	o.record.Retention, badRetention = seconds(in.Retention, 0)
+	o.spec.Env, badEnv = envd.Environment(in.Env)
+	rules, badNetwork := s.translate(&in.Network.e2bEgress, in.Internet)
+	if err := cmp.Or(badTimeout, badRetention, badEnv, badNetwork, refuseOptions(
+		option{`"autoPauseMemory": false`, isFalse(in.AutoPauseMemory)},
+		option{`"secure": false`, isFalse(in.Secure)},
+		option{`"exposeLocalhostPorts": false`, isFalse(in.Network.LocalhostPorts)},
+	)); err != nil {
+		return out, err
+	}
+	template := cmp.Or(in.Template, defaultTemplate)
+	found, err := s.useTemplate(c.caller, o, template)
+	if !found && err == nil {
+		if o.spec.Image = template; !s.ceiling.allowsImage(c.caller, template) {
+			err = refuse(http.StatusNotFound, "%.200q is not a snapshot, a template, or an image in a registry that the operator allows", template)
+		}
+	}
+	for _, m := range in.Volumes[:min(len(in.Volumes), maxMounts)] {
+		err = cmp.Or(err, s.mount(c.caller, o, m.Name, m.Path, false))
+	}
+	// A device is there whenever a later update could use it.
+	asked := len(in.Network.Allow) > 0 || in.Internet != nil && *in.Internet
+	if err == nil && (asked || !o.noNetwork && (len(s.ceiling.allow) > 0 || o.spec.Snapshot != "")) {
+		o.spec.Policy, err = s.ceiling.policy(c.caller, rules)
+	}
+	if err != nil {
+		return out, err
+	}
+	b, err := s.create(c, o, in)
+	if err != nil {
+		return out, err
+	}
+	return b.e2bAccess(), nil
+}
+
+// exists refuses a sandbox that has ended, and says why it did.
+func (b *sandbox) exists() error {
+	if err := b.Err(); err != nil {
+		return refuse(http.StatusNotFound, "sandbox %s has ended: %v", b.ID(), err)
+	}
+	return nil
+}
+
+func (s *Server) e2bDescribe(c *call, _ *none) (e2bSandbox, error) {
+	out, rules := c.box.e2bDescribe(), policyText(c.box.Policy())
+	out.Network = &e2bNetwork{e2bEgress: e2bEgress{Allow: rules.Allow, Deny: rules.Deny}, PublicTraffic: new(c.box.record().PublicPorts)}
+	return out, c.box.exists()
+}
+
+// parseMetadata reads a filter. The SDKs escape each name and value, and then the pairs.
+func parseMetadata(text string) (map[string]string, error) {
+	pairs, err := url.ParseQuery(text)
+	filter := map[string]string{}
+	for name, values := range pairs {
+		name, badName := url.PathUnescape(name)
+		value, badValue := url.PathUnescape(values[0])
+		filter[name], err = value, cmp.Or(err, badName, badValue)
+	}
+	if err != nil {
+		return nil, invalid("the metadata filter is malformed: %.200v", err)
+	}
+	return filter, nil
+}
+
+func (s *Server) e2bList(c *call, _ *none) ([]e2bSandbox, error) {
+	query := c.r.URL.Query()
+	filter, err := parseMetadata(query.Get("metadata"))
+	if err != nil {
+		return nil, err
+	}
+	states := strings.Split(cmp.Or(strings.Join(query["state"], ","), e2bRunning+","+e2bPaused), ",")
+	if slices.ContainsFunc(states, func(state string) bool { return state != e2bRunning && state != e2bPaused }) {
+		return nil, invalid("a state is %s or %s", e2bRunning, e2bPaused)
+	}
+	var after time.Time
+	if text := query.Get("startedAfter"); text != "" && after.UnmarshalText([]byte(text)) != nil {
+		return nil, invalid("startedAfter is not an RFC 3339 time")
+	}
+	found, err := page(c, slices.DeleteFunc(s.owned(c.caller), func(b *sandbox) bool {
+		r := b.record()
+		for name, want := range filter {
+			if value, ok := r.Metadata[name]; !ok || value != want {
+				return true
+			}
+		}
+		return !slices.Contains(states, b.e2bState()) || b.created.Before(after) || cmp.Or(query.Get("template"), r.Template) != r.Template
+	}), (*sandbox).position)
+	return convert(found, (*sandbox).e2bDescribe), err
+}
+
+type e2bConnect struct {
+	Timeout *int64 `json:"timeout,omitempty"`
+	Memory  *bool  `json:"memory,omitempty"`
+}
+
+// e2bConnect never shortens the time that a running sandbox has.
+func (s *Server) e2bConnect(c *call, in *e2bConnect) (e2bAccess, error) {
+	b := c.box
+	timeout, err := seconds(in.Timeout, e2bTimeout)
+	if err := cmp.Or(err, b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)})); err != nil {
+		return e2bAccess{}, err
+	}
+	err = b.change(c.ctx, func() error {
+		parked := !b.record().Parked.IsZero()
+		if err := b.resume(c.ctx); err != nil {
+			return err
+		}
+		b.touch(0)
+		r := b.record()
+		restart := !r.Deadline.IsZero() && (parked || time.Until(r.Deadline) < timeout)
+		if !restart && r.Seed != "" {
+			return nil
+		}
+		return b.amend(c.ctx, func(r *record) {
+			if r.Seed = cmp.Or(r.Seed, rand.Text()); restart {
+				r.run(timeout)
+			}
+		})
+	})
+	return b.e2bAccess(), err
+}
+
+type e2bTimeoutRequest struct {
+	Timeout *int64 `json:"timeout"`
+}
+
+func (s *Server) e2bSetTimeout(c *call, in *e2bTimeoutRequest) (none, error) {
+	timeout, err := seconds(in.Timeout, 0)
+	if in.Timeout == nil {
+		err = invalid("the timeout is missing")
+	}
+	if err := cmp.Or(err, c.box.exists()); err != nil {
+		return none{}, err
+	}
+	return none{}, c.box.change(c.ctx, func() error {
+		return c.box.amend(c.ctx, func(r *record) {
+			if r.Timeout = timeout; r.Parked.IsZero() {
+				r.run(timeout)
+			}
+		})
+	})
+}
+
+type e2bRetentionRequest struct {
+	Retention *int64 `json:"pausedRetentionSeconds"`
+}
+
+func (s *Server) e2bSetRetention(c *call, in *e2bRetentionRequest) (none, error) {
+	retention, err := seconds(in.Retention, 0)
+	if err := cmp.Or(err, c.box.exists()); err != nil {
+		return none{}, err
+	}
+	return none{}, c.box.change(c.ctx, func() error { return c.box.amend(c.ctx, func(r *record) { r.Retention = retention }) })
+}
+
+type e2bPauseRequest struct {
+	Memory  *bool `json:"memory,omitempty"`
+	Healthy bool  `json:"requireHealthyGuest,omitempty"`
+}
+
+func (s *Server) e2bPause(c *call, in *e2bPauseRequest) (none, error) {
+	b := c.box
+	if err := cmp.Or(b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)}, option{`"requireHealthyGuest"`, in.Healthy})); err != nil {
+		return none{}, err
+	}
+	return none{}, b.change(c.ctx, func() error {
+		already := !b.record().Parked.IsZero()
+		err := b.park(c.ctx, "asked")
+		if err == nil && already {
+			return refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())
+		} else if err != nil && s.describeError(err).Status == http.StatusConflict {
+			return refuse(http.StatusServiceUnavailable, "%v", err) // the SDKs take 409 for success
+		}
+		return err
+	})
+}
+
+type e2bForkRequest struct {
+	Timeout *int64 `json:"timeout,omitempty"`
+	Count   *int   `json:"count,omitempty"`
+}
+
+type e2bFork struct {
+	Sandbox e2bAccess `json:"sandbox"`
+}
+
+func (s *Server) e2bFork(c *call, in *e2bForkRequest) ([]e2bFork, error) {
+	timeout, err := seconds(in.Timeout, e2bTimeout)
+	if err := cmp.Or(err, c.box.exists()); err != nil {
+		return nil, err
+	}
+	forks, err := s.fork(c, *cmp.Or(in.Count, new(1)), timeout)
+	return convert(forks, func(b *sandbox) e2bFork { return e2bFork{b.e2bAccess()} }), err
+}

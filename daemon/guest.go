@@ -1,0 +1,126 @@
+package daemon
+
+import (
+	"errors"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+)
+
+var guestPort = strconv.Itoa(envd.Port)
+
+// addressee returns the sandbox and the port that a request is for, if any. A host
+// name wins over headers, so that a guest's page cannot reach the API on its own origin.
+func (s *Server) addressee(r *http.Request) (id, port string) {
+	if s.config.Domain != "" {
+		label, ok := strings.CutSuffix(hostName(r.Host), "."+hostName(s.config.Domain))
+		if port, id, _ := strings.Cut(label, "-"); ok && id != "" && port != "" && strings.Trim(port, "0123456789") == "" {
+			return id, port
+		}
+	}
+	return r.Header.Get(headerSandbox), r.Header.Get(headerPort)
+}
+
+func hostName(address string) string {
+	if host, _, err := net.SplitHostPort(address); err == nil {
+		address = host
+	}
+	return strings.TrimSuffix(strings.ToLower(address), ".")
+}
+
+// gone is E2B's answer for a sandbox that is not running.
+func gone(why string) error { return refuse(http.StatusBadGateway, "%s", envd.Gone(why)) }
+
+// searchForStranger is search, with a limit on how often the stores are asked.
+func (s *Server) searchForStranger(id string) (b *sandbox, err error) {
+	if b = s.lookup(id); b == nil && s.searches.Allow() {
+		b, err = s.search(id)
+	}
+	if err == nil && b == nil {
+		err = gone(missing("sandbox", id).Error())
+	}
+	return b, err
+}
+
+// identifyForGuest lets in the sandbox's owner, the holder of its token, or a signed URL.
+func (s *Server) identifyForGuest(c *call) (err error) {
+	id, _ := s.addressee(c.r)
+	token, signature := c.r.Header.Get(headerToken), c.r.URL.Query().Has("signature")
+	if token == "" && !signature {
+		if c.caller, err = s.identify(c.r); err == nil {
+			c.box, err = s.find(c.caller, id)
+		}
+		if err != nil && s.describeError(err).Status == http.StatusNotFound {
+			return gone(err.Error())
+		}
+		return err
+	}
+	var candidates []*sandbox
+	if id != "" {
+		b, err := s.searchForStranger(id)
+		if err != nil {
+			return err
+		}
+		candidates = append(candidates, b)
+	} else if signature && s.searches.Allow() {
+		candidates = s.all() // with E2B_SANDBOX_URL, only the signature says which is meant
+	}
+	owners := map[string]caller{} // a stranger stands for one whose key has gone
+	for _, b := range candidates {
+		if _, read := owners[b.owner]; !read {
+			owners[b.owner], _ = s.ownerOf(b)
+		}
+		if want := b.token(forGuest, owners[b.owner]); matches(token, want) || signed(c.r, want) {
+			if token == "" {
+				c.r.Header.Del("Authorization") // it names a user, and is not signed
+			}
+			c.box, c.caller = b, owners[b.owner]
+			return nil
+		}
+	}
+	return errStranger
+}
+
+// wake is use, for a call that needs a running guest or, if it is patient, a paused one.
+func (s *Server) wake(c *call, patient bool) (end func(), err error) {
+	if end, err = c.box.use(c.ctx, c.box.record().AutoResume); err == nil {
+		if state := c.box.State(); state != bulkhead.Running && (state != bulkhead.Paused || !patient) {
+			end()
+			return nil, gone(errors.Join(c.box.Err(), errors.New("sandbox "+c.box.ID()+" is "+string(state))).Error())
+		}
+		return end, nil
+	}
+	if status := s.describeError(err).Status; status == http.StatusConflict || status == http.StatusNotFound {
+		err = gone(err.Error())
+	}
+	return nil, err
+}
+
+func (s *Server) serveGuest(c *call, route envd.Route) error {
+	r, end := s.untilStop(c.r)
+	defer end()
+	if route.WaitsOutPause() {
+		if err := c.box.WaitResumed(r.Context()); err != nil {
+			return err
+		}
+	}
+	done, err := s.wake(c, route.WaitsOutPause())
+	if err != nil {
+		return err
+	}
+	defer done()
+	return route.Serve(c.box.guest, c.w, r)
+}
+
+// guestHealth wakes nothing, and does not count as use.
+func (s *Server) guestHealth(c *call) error {
+	if c.box.e2bState() != e2bRunning {
+		return gone("it is " + string(c.box.State()))
+	}
+	c.w.WriteHeader(http.StatusNoContent)
+	return nil
+}

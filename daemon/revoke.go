@@ -1,0 +1,84 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+)
+
+// revokeEvery is how soon the removal of a key cuts its open requests.
+const revokeEvery = time.Second
+
+// A lease is shared by the open requests of one key. It is under Server.mu.
+type lease struct {
+	key      keys.Key
+	requests int
+	revoked  context.Context
+	revoke   context.CancelFunc
+}
+
+// tie makes a request end if its key is removed, until untie.
+func (s *Server) tie(c *call) (untie func()) {
+	if c.Name == "" {
+		return func() {}
+	}
+	name := c.Name + "." + c.ID
+	s.mu.Lock()
+	l := s.leases[name]
+	if l == nil {
+		l = &lease{key: c.Key}
+		l.revoked, l.revoke = context.WithCancel(context.Background())
+		s.leases[name] = l
+	}
+	l.requests++
+	s.mu.Unlock()
+
+	ctx, cancel := context.WithCancel(c.ctx)
+	c.ctx, c.r = ctx, c.r.WithContext(ctx)
+	var cutting sync.WaitGroup
+	cutting.Add(1)
+	stop := context.AfterFunc(l.revoked, func() {
+		defer cutting.Done()
+		cancel()
+		// It may be waiting for its client, which a context does not end.
+		control := http.NewResponseController(c.w)
+		_, _ = control.SetReadDeadline(time.Now()), control.SetWriteDeadline(time.Now())
+	})
+	return func() {
+		if !stop() {
+			cutting.Wait() // the response must not be touched after its handler
+		}
+		cancel()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if l.requests--; l.requests == 0 {
+			delete(s.leases, name)
+		}
+	}
+}
+
+// watchKeys looks at the keys that have requests open. Any process may remove one.
+func (s *Server) watchKeys() {
+	for {
+		select {
+		case <-s.stopping.Done():
+			return
+		case <-time.After(revokeEvery):
+		}
+		var open []*lease
+		s.mu.Lock()
+		for _, l := range s.leases {
+			open = append(open, l)
+		}
+		s.mu.Unlock()
+		for _, l := range open {
+			if key, err := s.keys.Get(l.key.Name); errors.Is(err, keys.ErrUnknown) || err == nil && key.ID != l.key.ID {
+				l.revoke()
+			}
+		}
+	}
+}

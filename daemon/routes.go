@@ -1,0 +1,114 @@
+package daemon
+
+import (
+	"net/http"
+	"reflect"
+
+	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
+	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+)
+
+const (
+	own = "/bulkhead/v1"
+	one = "/sandboxes/{sandboxID}"
+)
+
+// routes is the whole API. Dispatch and the OpenAPI document both come from it.
+func routes() []*route {
+	const ok, created, done = http.StatusOK, http.StatusCreated, http.StatusNoContent
+	var all []*route
+	add := func(tag string, access access, routes ...*route) {
+		for _, r := range routes {
+			r.Tag, r.access, r.Security = tag, access, schemes[access]
+			all = append(all, r)
+		}
+	}
+	add("E2B", byKey,
+		handle("POST /v2/sandboxes", "Create a sandbox", created, (*Server).e2bCreate).headers(headerOnce),
+		handle("POST /sandboxes", "Create a sandbox, for older SDKs", created, (*Server).e2bCreate).headers(headerOnce),
+		handle("GET /v2/sandboxes", "List sandboxes, newest first", ok, (*Server).e2bList).
+			query("metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"),
+		handle("GET "+one, "Describe a sandbox", ok, (*Server).e2bDescribe),
+		handle("DELETE "+one, "Remove a sandbox", done, (*Server).removeSandbox),
+		handle("POST /v2"+one+"/connect", "Resume a sandbox if need be, and get its token", ok, (*Server).e2bConnect),
+		handle("POST "+one+"/connect", "Connect, for older SDKs", ok, (*Server).e2bConnect),
+		handle("POST "+one+"/timeout", "Set the deadline", done, (*Server).e2bSetTimeout),
+		handle("POST "+one+"/pause", "Suspend a sandbox", done, (*Server).e2bPause),
+		handle("PUT "+one+"/paused-retention", "Set how long a sandbox may stay suspended", done, (*Server).e2bSetRetention),
+		handle("POST "+one+"/fork", "Fork a sandbox", created, (*Server).e2bFork),
+		handle("PUT "+one+"/network", "Replace the network's rules", done, (*Server).e2bSetNetwork),
+		handle("GET "+one+"/metrics", "Sample a sandbox's use, and list the samples", ok, (*Server).e2bMetrics).query("start", "end"),
+		handle("POST "+one+"/snapshots", "Take a snapshot", created, (*Server).takeSnapshot),
+		handle("GET /snapshots", "List snapshots, newest first", ok, (*Server).e2bSnapshots).query("sandboxID", "name", "limit", "nextToken"),
+		handle("DELETE /templates/{name}", "Remove a snapshot", done, (*Server).removeSnapshot),
+		handle("POST /volumes", "Create a volume", created, (*Server).e2bCreateVolume),
+		handle("GET /volumes", "List volumes", ok, (*Server).e2bVolumes),
+		handle("GET /volumes/{name}", "Describe a volume", ok, (*Server).e2bVolume),
+		handle("DELETE /volumes/{name}", "Remove a volume", done, (*Server).removeVolume),
+	)
+	add("Bulkhead", byKey,
+		handle("POST "+own+"/sandboxes", "Create a sandbox", created, (*Server).createSandbox).headers(headerOnce),
+		handle("GET "+own+"/sandboxes", "List sandboxes, oldest first", ok, (*Server).listSandboxes),
+		handle("GET "+own+one, "Describe a sandbox", ok, (*Server).describeSandbox),
+		handle("GET "+own+one+"/console", "Read the end of a guest's console", ok, (*Server).readConsole),
+		handle("GET "+own+one+"/stats", "Read the counters of a sandbox's devices", ok, (*Server).readStats),
+		handle("POST "+own+one+"/pause", "Stop a sandbox, and keep its memory", done, (*Server).pauseSandbox),
+		handle("POST "+own+one+"/suspend", "Store a sandbox, and free its memory", done, (*Server).suspendSandbox),
+		handle("POST "+own+one+"/resume", "Set a sandbox running", done, (*Server).resumeSandbox),
+		handle("POST "+own+one+"/restart", "Boot a sandbox afresh on its own disk", done, (*Server).restartSandbox),
+		handle("POST "+own+one+"/fork", "Fork a sandbox", created, (*Server).forkSandbox),
+		handle("POST "+own+one+"/rollback", "Return a sandbox to a snapshot", done, (*Server).rollBack),
+		handle("GET "+own+one+"/policy", "Get the network's rules", ok, (*Server).getPolicy),
+		handle("PUT "+own+one+"/policy", "Replace the network's rules and secrets", done, (*Server).setPolicy),
+		raw("GET "+own+one+"/ports/{port}", `With "Upgrade: tcp", become a connection to a guest's port`, http.StatusSwitchingProtocols, openapi.Body{}, (*Server).tunnel),
+		handle("GET "+own+"/snapshots", "List snapshots, oldest first", ok, (*Server).listSnapshots),
+		handle("POST "+own+"/volumes", "Create a volume", created, (*Server).createVolume),
+		handle("GET "+own+"/volumes", "List volumes", ok, (*Server).listVolumes),
+		handle("POST "+own+"/images", "Pull an image", created, (*Server).pullImage),
+		handle("GET "+own+"/images", "List images", ok, (*Server).listImages),
+		handle("DELETE "+own+"/images/{name}", "Remove an image, as the operator", done, (*Server).removeImage),
+		handle("POST "+own+"/drain", "Suspend every sandbox and start no more, as the operator", done, (*Server).startDrain),
+		handle("DELETE "+own+"/drain", "Undo a drain, as the operator", done, (*Server).cancelDrain),
+		raw("GET "+own+"/events", "Follow events, one to a line", ok, openapi.Body{Media: eventsType, Type: reflect.TypeFor[client.Event]()}, (*Server).followEvents).query("sandbox"),
+	)
+	add("Guest", byToken, raw("GET /health", "Say whether a sandbox is running, or without one whether the daemon is", done, openapi.Body{}, (*Server).guestHealth).headers(headerSandbox))
+	for _, r := range envd.Routes() {
+		r.Headers = []string{headerSandbox}
+		add("Guest", byToken, &route{Operation: r.Operation, serve: func(s *Server, c *call) error { return s.serveGuest(c, r) }})
+	}
+	add("Operations", byAnyone,
+		handle("GET /healthz", "Say that the daemon is alive", done, func(*Server, *call, *none) (none, error) { return none{}, nil }),
+		handle("GET /readyz", "Say whether it takes requests", done, (*Server).ready),
+		raw("GET /openapi.json", "Get this document", ok, openapi.Body{Media: openapi.JSON, Type: reflect.TypeFor[map[string]any]()}, (*Server).serveOpenAPI),
+	)
+	add("Operations", byKey, raw("GET /metrics", "Get Prometheus metrics, as the operator", ok, openapi.Body{Media: "text/plain"}, (*Server).serveMetrics))
+	return all
+}
+
+var schemes = map[access][]string{byKey: {"key"}, byToken: {"key", "token"}}
+
+// OpenAPI returns the document that describes the API.
+func OpenAPI() ([]byte, error) {
+	document := openapi.Document{
+		Title: "Bulkhead", Version: "1",
+		Description: "The API of bulkhead serve. The Unix socket needs no key. A field or a query parameter that is not listed is refused. " +
+			"A body of type " + rpc.StreamType + " is a run of Connect envelopes, and its schema is that of each message.",
+		Schemes: map[string]string{"key": headerKey, "token": headerToken},
+		Errors:  []reflect.Type{reflect.TypeFor[client.Error](), reflect.TypeFor[rpc.Error]()},
+	}
+	for _, r := range routes() {
+		document.Operations = append(document.Operations, r.Operation)
+	}
+	return document.Encode()
+}
+
+func (s *Server) serveOpenAPI(c *call) error {
+	document, err := s.document()
+	if err == nil {
+		c.w.Header().Set("Content-Type", openapi.JSON)
+		_, err = c.w.Write(document)
+	}
+	return err
+}

@@ -1,0 +1,147 @@
+package gateway
+
+import (
+	"net/netip"
+
+	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
+)
+
+const dnsPort = 53
+
+// Rules is a policy and its secrets, compiled. It is immutable, so forks may
+// share one.
+type Rules struct {
+	*matcher
+	secrets []*secret
+	layers  []netfilter.Layer
+}
+
+// matcher keeps the embedded field unexported.
+type matcher = policy.Matcher
+
+// Compile checks a policy and the secrets that go with it. Its errors wrap
+// [policy.ErrInvalid] or [ErrInvalidSecret].
+func Compile(p policy.Policy, secrets []Secret) (*Rules, error) {
+	m, err := policy.Compile(p)
+	if err != nil {
+		return nil, err
+	}
+	r := &Rules{matcher: m, layers: layersOf(m)}
+	if r.secrets, err = compileSecrets(secrets); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// CompileLost is Compile for secrets of which only the names and hosts are left. A request
+// that needs one is refused, with the reason.
+func CompileLost(p policy.Policy, lost []Secret) (*Rules, error) {
+	var standIns []Secret
+	for _, s := range lost {
+		standIns = append(standIns, Secret{Name: s.Name, Value: Placeholder(s.Name), Hosts: s.Hosts, Headers: []string{anyHeader}, Unscrubbed: true})
+	}
+	r, err := Compile(p, standIns)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range r.secrets {
+		s.lost = true
+	}
+	return r, nil
+}
+
+// Env returns NAME=PLACEHOLDER for each secret, for the guest's environment.
+func (r *Rules) Env() []string {
+	var env []string
+	for _, s := range r.secrets {
+		env = append(env, s.name+"="+s.placeholder)
+	}
+	return env
+}
+
+// linkRange holds the guest's and the gateway's own addresses.
+var linkRange = netip.PrefixFrom(routerAddr, netfilter.PrefixBits).Masked()
+
+// layersOf puts the gateway's own addresses first, so that no address rule
+// opens or closes them.
+func layersOf(m *policy.Matcher) []netfilter.Layer {
+	all := []policy.PortRange{{First: 0, Last: 65535}}
+	tiers := append([]policy.Tier{
+		{Allow: true, Spans: []policy.Span{
+			{Prefix: netip.PrefixFrom(routerAddr, 32), Ports: []policy.PortRange{{First: dnsPort, Last: dnsPort}}},
+			{Prefix: nameRange, Protocol: "tcp", Ports: m.NamePorts()},
+		}},
+		{Spans: []policy.Span{{Prefix: linkRange, Ports: all}, {Prefix: nameRange, Ports: all}}},
+	}, m.Tiers()...)
+
+	layers := make([]netfilter.Layer, len(tiers))
+	for i, tier := range tiers {
+		layers[i].Allow = tier.Allow
+		for _, span := range tier.Spans {
+			for _, protocol := range []netfilter.Protocol{netfilter.TCP, netfilter.UDP} {
+				if span.Protocol != "" && span.Protocol != protocolName(protocol) {
+					continue
+				}
+				for _, ports := range span.Ports {
+					layers[i].Ranges = append(layers[i].Ranges, netfilter.Range{
+						Prefix: span.Prefix, Protocol: protocol, FirstPort: ports.First, LastPort: ports.Last,
+					})
+				}
+			}
+		}
+	}
+	return layers
+}
+
+func protocolName(p netfilter.Protocol) string {
+	if p == netfilter.UDP {
+		return "udp"
+	}
+	return "tcp"
+}
+
+// refusal is a denial that no rule made.
+func refusal(reason string) policy.Decision {
+	return policy.Decision{Rule: policy.Default, Reason: reason}
+}
+
+// A target is somewhere that the guest sends to.
+type target struct {
+	protocol string
+	addr     netip.AddrPort // as the guest sees it
+	name     string         // what addr stands for, if it is synthetic
+	dst      policy.Destination
+}
+
+func (n *Network) target(protocol string, addr netip.AddrPort) target {
+	t := target{protocol: protocol, addr: addr}
+	if nameRange.Contains(addr.Addr()) {
+		t.name = n.names.name(addr.Addr())
+	} else if !linkRange.Contains(addr.Addr()) {
+		t.dst = policy.Classify(addr, n.gateway.isHost)
+	}
+	return t
+}
+
+func (t target) decide(r *Rules) policy.Decision {
+	switch {
+	case t.name != "" && t.protocol == "tcp":
+		return r.Connect(t.name, t.addr.Port())
+	case t.name != "":
+		return refusal("names are reached over TCP only")
+	case nameRange.Contains(t.addr.Addr()):
+		return refusal("the gateway gave this address to no name")
+	case linkRange.Contains(t.addr.Addr()):
+		return refusal("the gateway serves only DNS")
+	}
+	return r.Address(t.protocol, t.dst)
+}
+
+func (t target) event(kind Kind) Event {
+	e := Event{Kind: kind, Protocol: t.protocol, Host: t.name, Port: t.addr.Port()}
+	if t.name == "" {
+		e.Host = t.addr.Addr().String()
+	}
+	return e
+}

@@ -1,0 +1,117 @@
+package vmmserver
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/virtio"
+	"github.com/bulkhead-vm/bulkhead/virtio/balloon"
+	"github.com/bulkhead-vm/bulkhead/virtio/blk"
+	"github.com/bulkhead-vm/bulkhead/virtio/net"
+	"github.com/bulkhead-vm/bulkhead/virtio/rng"
+	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
+	"github.com/bulkhead-vm/bulkhead/vmm"
+)
+
+// devices lists them in an order that saved guests depend on.
+func (s *server) devices() (devices []vmm.Device, err error) {
+	c := &s.config
+	if len(c.Disks) < 2 || len(c.Disks) != len(s.files[control.Disks]) || len(s.files[control.Tap]) > 0 && len(c.MAC) != 6 {
+		return nil, errors.New("the machine does not match its files")
+	}
+	chain, err := layer.OpenChain(c.Disk, s.files[control.DiskLayers])
+	if err != nil {
+		return nil, err
+	}
+	s.disk = layer.NewDisk(chain, s.files.One(control.Top))
+	add := func(name string, device virtio.Device, slow bool) {
+		s.names = append(s.names, name)
+		devices = append(devices, vmm.Device{Device: device, Slow: slow, Failed: s.ringAlarm})
+	}
+	var disks []blk.Config
+	for i, d := range c.Disks {
+		disks = append(disks, blk.Config{Disk: blk.File(s.wrap(s.files[control.Disks][i])), Size: d.Size, ReadOnly: !d.Writable})
+	}
+	for i, config := range slices.Insert(disks, 2, blk.Config{Disk: s.disk, Size: c.Disk, BlockSize: layer.BlockSize}) {
+		config.BytesPerSecond, config.OpsPerSecond = c.DiskBytes, c.DiskOps
+		config.Held = func(held bool) {
+			s.held[i].Store(held)
+			s.ringAlarm()
+		}
+		device, err := blk.New(config)
+		if err != nil {
+			return nil, err
+		}
+		add(diskName(i), device, true)
+	}
+	s.vsock = vsock.New()
+	add("vsock", &lifeline{Device: s.vsock, cut: func() { s.end(vmm.ErrReset) }}, false)
+	add("entropy", rng.New(), false)
+	add("balloon", balloon.New(func(free []byte) { s.machine.Release(free) }), true)
+	for _, tap := range s.files[control.Tap] {
+		device, err := net.New(net.Config{Tap: s.wrap(tap), MAC: [6]byte(c.MAC), BytesPerSecond: c.NetworkBytes, PacketsPerSecond: c.NetworkPackets})
+		if err != nil {
+			return nil, err
+		}
+		add("network", device, false)
+	}
+	return devices, nil
+}
+
+// takeMarks follows each new top.
+func (s *server) takeMarks(files control.Files) {
+	control.CloseAll(s.marks)
+	s.marks = files.Take(control.Marks)
+	for _, fd := range s.marks {
+		s.disk.KeepMarks(fd)
+	}
+}
+
+// wrap makes a file that stays open for good.
+func (s *server) wrap(fd int) *os.File {
+	f := os.NewFile(uintptr(fd), "")
+	s.wrapped = append(s.wrapped, f)
+	return f
+}
+
+func diskName(i int) string {
+	if fixed := [...]string{"agent", "root", "disk"}; i < len(fixed) {
+		return fixed[i]
+	}
+	return "volume-" + strconv.Itoa(i-3)
+}
+
+func (s *server) describeDevices() (devices []control.Device) {
+	for i, c := range s.machine.Devices() {
+		d := control.Device{Name: s.names[i], Notifications: c.Notifications, Requests: c.Requests, Interrupts: c.Interrupts, Failures: c.Failures}
+		if d.Held = s.held[i].Load(); c.LastFailure != nil {
+			d.LastFailure = fmt.Sprintf("%.200s", c.LastFailure) // so that all fit in a message
+		}
+		devices = append(devices, d)
+	}
+	return devices
+}
+
+// takeAlarm rings a new engine's alarm at once if a device has failed, or is held.
+func (s *server) takeAlarm(files control.Files) {
+	for _, fd := range files.Take(control.Alarm) {
+		_ = s.alarm.Swap(os.NewFile(uintptr(fd), "alarm")).Close() // there may be no old one
+		if s.loaded && slices.ContainsFunc(s.describeDevices(), func(d control.Device) bool { return d.Failures > 0 || d.Held }) {
+			s.ringAlarm()
+		}
+	}
+}
+
+// ringAlarm never waits. If it fails, the engine is away or has yet to hear the last.
+func (s *server) ringAlarm() {
+	if alarm, err := s.alarm.Load().SyscallConn(); err == nil {
+		_ = alarm.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), []byte{0}) })
+	}
+}

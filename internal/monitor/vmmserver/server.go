@@ -1,0 +1,164 @@
+// Package vmmserver is the body of bulkhead-vmm: it enters its jail, and then
+// runs one machine as the engine directs. It trusts the engine.
+package vmmserver
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
+	"github.com/bulkhead-vm/bulkhead/internal/monitor/vmmfilter"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/jailer"
+	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
+	"github.com/bulkhead-vm/bulkhead/vmm"
+)
+
+type server struct {
+	kvm   *os.File
+	conn  atomic.Pointer[control.Conn]
+	door  int // -1 until detached
+	alarm atomic.Pointer[os.File]
+
+	loaded  bool
+	machine *vmm.Machine
+	config  control.Machine
+	names   []string // of the devices
+	vsock   *vsock.Device
+	disk    *layer.Disk
+	marks   []int // the top's, if it has any
+	held    [vmm.MaxDevices]atomic.Bool
+	paused  bool
+	draft   *vmm.Draft
+	// files holds what the machine runs on, and wrapped keeps some of it open.
+	files   control.Files
+	wrapped []*os.File
+}
+
+// Run serves the engine until it goes away. If the machine ends, so does the process.
+func Run() error {
+	// A huge page in the heap would cost milliseconds to clear, and most of the
+	// VMM's memory. The build's settings keep one from coming before this.
+	_ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
+	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGPIPE)
+	if err := jailer.Enter(vmmfilter.Rules()); err != nil {
+		return err
+	}
+	debug.SetGCPercent(50) // the heap is collected at 2 MiB, which a start stays under
+
+	s := &server{kvm: os.NewFile(control.KVMFD, "/dev/kvm"), door: -1}
+	for fd := control.ControlFD; ; {
+		conn := &control.Conn{File: os.NewFile(uintptr(fd), "control")}
+		s.conn.Store(conn)
+		s.serve(conn)
+		_ = conn.File.Close()
+		if s.door < 0 {
+			return nil
+		}
+		var err error = unix.EINTR
+		for errors.Is(err, unix.EINTR) || errors.Is(err, unix.ECONNABORTED) {
+			fd, _, err = unix.Accept4(s.door, 0)
+		}
+		if err != nil {
+			return fmt.Errorf("wait for the next engine: %w", err)
+		}
+	}
+}
+
+func (s *server) serve(conn *control.Conn) {
+	for {
+		request, err := conn.Receive()
+		if err != nil {
+			return
+		}
+		reply := &control.Message{Version: control.Version}
+		reply.Error = control.NewError(s.handle(request, reply))
+		request.Files.Close()
+		// A stream that cannot be connected is closed, which says enough.
+		if request.Op != control.OpConnect && conn.Send(reply) != nil {
+			return
+		}
+	}
+}
+
+func (s *server) handle(r, reply *control.Message) (err error) {
+	s.takeAlarm(r.Files)
+	switch {
+	case r.Op == control.OpPing:
+		return nil
+	case r.Op == control.OpPrepare && !s.loaded && r.Machine != nil:
+		if s.machine == nil {
+			s.rehearse()
+		}
+		if err = s.prepare(r.Machine, r.Files[control.MemoryLayers]); err == nil {
+			s.machine.PrefaultLayers()
+		}
+		return err
+	case r.Op == control.OpLoad && !s.loaded && r.Machine != nil:
+		if err := s.load(r); err != nil {
+			return err
+		}
+		s.loaded = true
+		go s.reportEnd()
+		s.setPaused(r.Paused)
+		return nil
+	case !s.loaded:
+		return fmt.Errorf("request %q needs a machine", r.Op)
+	}
+	switch r.Op {
+	case control.OpConnect:
+		for _, stream := range r.Files.Take(control.Stream) {
+			err = s.vsock.Connect(protocol.AgentPort, stream)
+		}
+	case control.OpPause, control.OpResume:
+		s.setPaused(r.Op == control.OpPause)
+	case control.OpDraft:
+		s.draft, err = s.machine.DraftLayer(r.Files.One(control.MemoryOut), r.Files.One(control.Pagemap))
+	case control.OpSnapshot:
+		if !r.Prepared {
+			s.draft = nil
+		}
+		was := s.paused
+		s.setPaused(true)
+		reply.Blob, err = s.snapshot(r.Files)
+		s.setPaused(was || r.Paused && err == nil)
+	case control.OpConsole:
+		reply.Blob = s.machine.Console()
+	case control.OpDevices:
+		reply.Devices = s.describeDevices()
+	case control.OpDetach:
+		if s.door >= 0 {
+			_ = unix.Close(s.door)
+		}
+		s.door = r.Files.One(control.Door)
+		r.Files.Take(control.Door)
+	case control.OpDescribe:
+		reply.Files, reply.Paused = s.files, s.paused
+	default:
+		err = fmt.Errorf("unknown request %q", r.Op)
+	}
+	return err
+}
+
+func (s *server) setPaused(paused bool) {
+	if s.paused = paused; paused {
+		s.machine.Pause()
+	} else {
+		s.machine.Resume()
+	}
+}
+
+func (s *server) reportEnd() { s.end(s.machine.Wait()) }
+
+func (s *server) end(cause error) {
+	// If this fails, no engine is listening.
+	_ = s.conn.Load().Send(&control.Message{Op: control.OpEnded, Version: control.Version, Error: control.NewError(cause), Blob: s.machine.Console()})
+	os.Exit(0)
+}
