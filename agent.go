@@ -8,36 +8,9 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
-var errMalformed = fmt.Errorf("the guest's agent sent a %w", protocol.ErrMalformed)
-
-// open sends a request to the agent of a running sandbox.
-func (s *Sandbox) open(ctx context.Context, request *protocol.Request) (*machine.Call, error) {
-	r, err := s.in("use", Running)
-	if err != nil {
-		return nil, err
-	}
-	if request.Op == protocol.OpStart {
-		if err := r.CheckRoot(); err != nil {
-			return nil, err
-		}
-	}
-	// A process is free to be slow over its input.
-	return r.Open(ctx, request, func() bool { return request.Op == protocol.OpInput || r.Held() })
-}
-
-// blameRoot gives the likely cause of a command's failure, if its root has been changed.
-func (s *Sandbox) blameRoot(failure error) error {
-	if r, _ := s.in("", alive...); failure != nil && r != nil {
-		if err := r.CheckRoot(); err != nil {
-			return fmt.Errorf("the command failed (%s): %w", failure.Error(), err)
-		}
-	}
-	return failure
-}
-
-// stream is open, and waits for the first reply.
+// stream sends a request to the agent, and waits for the first reply.
 func (s *Sandbox) stream(ctx context.Context, request *protocol.Request) (*machine.Call, *protocol.Reply, error) {
-	call, err := s.open(ctx, request)
+	call, err := s.inner().Open(ctx, request)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -6,23 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
 // killGrace is how long a killed command has to hand over its last output.
 const killGrace = 2 * time.Second
-
-// Why a command did not start, for use with [errors.Is].
-var (
-	ErrCommandNotFound = errors.New("command not found")
-	ErrCannotRun       = errors.New("cannot run the command")
-)
 
 // Cmd is a command to run in a sandbox. It works as [os/exec.Cmd] does, and the
 // command sees what it would under docker exec.
@@ -63,9 +56,6 @@ type Cmd struct {
 	cut      error // why this side ended the connection
 }
 
-// TerminalSize is the size of a terminal.
-type TerminalSize struct{ Rows, Columns uint16 }
-
 // Command prepares a command. If ctx ends before it does, the command and every
 // process that it started are killed, and Wait returns ctx's cause.
 func (s *Sandbox) Command(ctx context.Context, name string, args ...string) *Cmd {
@@ -75,11 +65,7 @@ func (s *Sandbox) Command(ctx context.Context, name string, args ...string) *Cmd
 // Entrypoint prepares the image's ENTRYPOINT, followed by args, or by its CMD if
 // there are none. That is what docker run would start.
 func (s *Sandbox) Entrypoint(ctx context.Context, args ...string) *Cmd {
-	saved := s.current()
-	if len(args) == 0 {
-		args = protocol.Convert[string](saved.Cmd)
-	}
-	return &Cmd{Args: append(protocol.Convert[string](saved.Entrypoint), args...), ctx: ctx, box: s}
+	return &Cmd{Args: s.inner().Entrypoint(args), ctx: ctx, box: s}
 }
 
 func (c *Cmd) request(detach bool) (*protocol.Request, error) {
@@ -89,16 +75,11 @@ func (c *Cmd) request(detach bool) (*protocol.Request, error) {
 	if len(c.Args) == 0 || c.Args[0] == "" {
 		return nil, fmt.Errorf("%w command: there is none", ErrInvalid)
 	}
-	saved := c.box.current()
-	env := slices.Concat(c.box.withNetworkEnv(protocol.Convert[string](saved.Env)), c.Env)
-	err := cmp.Or(checkEnv(c.Env), checkList("argument", slices.Concat(c.Args, env)),
-		checkText("working folder", c.Dir, maxPath), checkText("user", c.User, maxPath), checkText("label", c.Label, maxLabels))
 	return &protocol.Request{Op: protocol.OpStart, Command: &protocol.Command{
-		Args: protocol.Convert[protocol.Text](c.Args), Env: protocol.Convert[protocol.Text](env),
-		Dir: protocol.Text(saved.resolve(c.Dir)), MakeDir: c.Dir == "" && len(saved.Dir) > 1,
-		User: cmp.Or(protocol.Text(c.User), saved.User), Terminal: (*protocol.Terminal)(c.Terminal),
+		Args: protocol.Convert[protocol.Text](c.Args), Env: protocol.Convert[protocol.Text](c.Env),
+		Dir: protocol.Text(c.Dir), User: protocol.Text(c.User), Terminal: (*protocol.Terminal)(c.Terminal),
 		Stdin: c.Stdin != nil || c.KeepStdin, Detach: detach, Label: protocol.Text(c.Label),
-	}}, err
+	}}, nil
 }
 
 func (c *Cmd) start(detach bool) (call *machine.Call, err error) {
@@ -122,9 +103,12 @@ func (c *Cmd) start(detach bool) (call *machine.Call, err error) {
 	case err != nil:
 		return nil, err
 	case reply.Process == nil:
-		return nil, errors.Join(errMalformed, call.Close())
+		return nil, errors.Join(engine.ErrMalformed, call.Close())
 	}
 	c.Process = &Process{ID: reply.Process.ID, PID: reply.Process.PID, Args: c.Args, Label: c.Label, Terminal: c.Terminal != nil, box: c.box}
+	if c.attached != nil {
+		c.Process.Terminal = c.attached.Terminal
+	}
 	return call, nil
 }
 
@@ -156,11 +140,8 @@ func (c *Cmd) Background() (*Process, error) {
 	return c.Process, call.Close()
 }
 
-// ErrDetached is what Wait returns after Detach.
-var ErrDetached = errors.New("detached from the command")
-
-// Detach leaves a started command to run in the background. Output that is on its
-// way is lost.
+// Detach leaves a started command to run in the background, and has Wait return
+// [ErrDetached]. Output that is on its way is lost.
 func (c *Cmd) Detach() {
 	if c.call != nil {
 		c.disconnect(ErrDetached)
@@ -223,7 +204,7 @@ func (c *Cmd) receive() error {
 	} else if err != nil {
 		return c.call.Explain(err)
 	}
-	return c.box.blameRoot(exitError(exit))
+	return c.box.inner().BlameRoot(exit.Err())
 }
 
 // supervise decides how the command ends. It never waits long for a writer or a
@@ -261,12 +242,13 @@ func (c *Cmd) stop() error {
 	if c.attached != nil {
 		return nil
 	}
-	err := c.Process.Kill(context.Background())
+	ctx := engine.Quietly(context.Background())
+	err := c.Process.Kill(ctx)
 	switch {
 	case err == nil || errors.Is(err, ErrNotFound) || c.box.Err() != nil:
 		return nil
 	case errors.Is(err, ErrState):
-		go c.box.whenRunning(func() { _ = c.Process.Kill(context.Background()) })
+		go c.box.inner().WhenRunning(func() { _ = c.Process.Kill(ctx) })
 		return nil
 	}
 	return fmt.Errorf("the command may still be running: %w", err)
@@ -289,41 +271,4 @@ func (c *Cmd) Run() error {
 		return err
 	}
 	return c.Wait()
-}
-
-// ExitError says that a command ran and failed.
-type ExitError struct {
-	// Code is the exit status, or as in a shell 128 plus the signal.
-	Code int
-	// Signal is the signal that ended the command, or 0.
-	Signal syscall.Signal
-	// OutOfMemory is set if the guest killed a process for want of memory while
-	// the command ran.
-	OutOfMemory bool
-	// Stderr is set by [Cmd.Output].
-	Stderr []byte
-}
-
-func exitError(exit *protocol.Exit) error {
-	if exit.Code == 0 && exit.Signal == 0 {
-		return nil
-	}
-	// A hostile guest must not be able to make a failure read as 0.
-	e := &ExitError{Code: min(max(exit.Code, 1), 255), OutOfMemory: exit.OOM}
-	if exit.Signal != 0 {
-		e.Signal = syscall.Signal(min(max(exit.Signal, 1), 64))
-		e.Code = 128 + int(e.Signal)
-	}
-	return e
-}
-
-func (e *ExitError) Error() string {
-	text := fmt.Sprintf("exit status %d", e.Code)
-	if e.Signal != 0 {
-		text = "signal: " + e.Signal.String()
-	}
-	if e.OutOfMemory {
-		text += " (the guest ran out of memory)"
-	}
-	return text
 }

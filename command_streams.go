@@ -20,7 +20,8 @@ func (c *Cmd) Output() ([]byte, error) {
 		return nil, fmt.Errorf("%w call: Stdout is set already", ErrInvalid)
 	}
 	stdout, stderr := &capture{limit: maxOutput}, &capture{limit: maxKeptStderr, tail: true}
-	if c.Stdout = stdout; c.Stderr == nil {
+	c.Stdout = stdout
+	if c.Stderr == nil {
 		c.Stderr = stderr
 	}
 	err := c.Run()

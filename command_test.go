@@ -6,25 +6,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
-
-func FuzzAFailureNeverReadsAsSuccess(f *testing.F) {
-	for _, n := range []int{0, 1, -1, 128, 256, -128, 1 << 32} {
-		f.Add(n, 0)
-		f.Add(0, n)
-	}
-	f.Fuzz(func(t *testing.T, code, signal int) {
-		err := exitError(&protocol.Exit{Code: code, Signal: signal})
-		if code == 0 && signal == 0 {
-			require.NoError(t, err)
-			return
-		}
-		var exit *ExitError
-		require.ErrorAs(t, err, &exit)
-		require.True(t, exit.Code >= 1 && exit.Code <= 255, exit.Code)
-	})
-}
 
 func TestCapturedOutputIsBounded(t *testing.T) {
 	whole, tail := &capture{limit: 4}, &capture{limit: 4, tail: true}
@@ -40,7 +24,13 @@ func TestCapturedOutputIsBounded(t *testing.T) {
 }
 
 func TestBadCommandsAreRefusedBeforeTheyAreSent(t *testing.T) {
-	long := strings.Repeat("x", maxArgument)
+	host := fake.New(t)
+	inner, err := engine.Open(engine.Options{Config: host.Config(), Jails: host, Network: host})
+	require.NoError(t, err)
+	defer inner.Close()
+	box, err := (*Engine)(inner).Create(t.Context(), fake.Spec())
+	require.NoError(t, err)
+	long := strings.Repeat("x", 128<<10-1)
 	for name, c := range map[string]*Cmd{
 		"none":     {},
 		"empty":    {Args: []string{""}},
@@ -50,7 +40,7 @@ func TestBadCommandsAreRefusedBeforeTheyAreSent(t *testing.T) {
 		"folder":   {Args: []string{"true"}, Dir: "a\x00"},
 		"user":     {Args: []string{"true"}, User: long},
 	} {
-		c.ctx, c.box = t.Context(), &Sandbox{}
+		c.ctx, c.box = t.Context(), box
 		require.ErrorIs(t, c.Run(), ErrInvalid, name)
 		require.ErrorIs(t, c.Wait(), ErrInvalid, name)
 	}

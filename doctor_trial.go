@@ -93,7 +93,7 @@ func (t *trial) open() (string, error) {
 	t.port = listener.Addr().(*net.TCPAddr).AddrPort().Port()
 
 	c.StateDir, c.Spares, c.Upstream = dir, -1, Upstream{Resolver: loopbackResolver{}}
-	c.Durable, c.Remote, c.Events = false, "", nil
+	c.Durable, c.Remote, c.Events, c.Notices = false, "", nil, nil
 	if t.engine, err = Open(c); err != nil {
 		return "", err
 	}
@@ -112,7 +112,7 @@ func (t *trial) spec() Spec {
 	return Spec{Memory: 128 << 20, Policy: &Policy{Allow: []Rule{{Host: trialHost, Ports: ports}, {Host: "127.0.0.1", Ports: ports}}}}
 }
 
-// boot makes a template, so it is the one step that needs no restore.
+// boot fills the boot cache, so it is the one step that needs no restore.
 func (t *trial) boot() error { return t.engine.Warm(t.ctx, t.spec()) }
 
 func (t *trial) restore() (err error) {

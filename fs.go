@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 const (
@@ -44,11 +45,11 @@ func (s *Sandbox) FS() *FS { return &FS{box: s, ctx: context.Background()} }
 func (f *FS) WithContext(ctx context.Context) *FS { return &FS{f.box, ctx, f.user} }
 
 // WithOwner returns the same files, with what is made belonging to user, which is
-// as in [Spec.User].
+// as in Spec.User.
 func (f *FS) WithOwner(user string) *FS { return &FS{f.box, f.ctx, user} }
 
 func validName(name string) bool {
-	return len(name) < maxPath && !strings.ContainsRune(name, 0) && fs.ValidPath(strings.ToValidUTF8(name, "x"))
+	return len(name) < engine.MaxPath && !strings.ContainsRune(name, 0) && fs.ValidPath(strings.ToValidUTF8(name, "x"))
 }
 
 // do checks name, and gives use the request for it.
@@ -60,7 +61,9 @@ func (f *FS) do(op protocol.Op, name string, use func(*protocol.Request) error) 
 	return pathError(string(op), name, err)
 }
 
-func (f *FS) owner() protocol.Text { return cmp.Or(protocol.Text(f.user), f.box.current().User) }
+func (f *FS) owner() protocol.Text {
+	return cmp.Or(protocol.Text(f.user), protocol.Text(f.box.inner().User()))
+}
 
 func pathError(op, name string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is the end of a file
@@ -87,7 +90,7 @@ func (f *FS) stat(op protocol.Op, name string) (info *fileInfo, err error) {
 			return err
 		}
 		if reply.Entry == nil {
-			return errMalformed
+			return engine.ErrMalformed
 		}
 		reply.Entry.Name = protocol.Text(path.Base(name))
 		info = &fileInfo{reply.Entry}
@@ -136,7 +139,7 @@ func (f *FS) ReadDir(name string) (entries []fs.DirEntry, err error) {
 		if slices.ContainsFunc(entries, func(e fs.DirEntry) bool {
 			return !validName(e.Name()) || e.Name() == "." || strings.Contains(e.Name(), "/")
 		}) {
-			entries, err = nil, errMalformed
+			entries, err = nil, engine.ErrMalformed
 		}
 		return err
 	})
@@ -175,44 +178,28 @@ func (f *FS) ReadFile(name string) ([]byte, error) {
 func (f *FS) WriteFile(name string, content io.Reader, mode fs.FileMode) error {
 	return f.do(protocol.OpWrite, name, func(r *protocol.Request) error {
 		r.Mode = mode
-		return f.upload(r, func(conn *protocol.Conn) (readErr, sendErr error) { return conn.SendAll(content) })
+		return f.box.inner().Upload(f.ctx, r, func(conn *protocol.Conn) (readErr, sendErr error) { return conn.SendAll(content) })
 	})
-}
-
-// upload sends what follows a request, and then waits for its reply.
-func (f *FS) upload(r *protocol.Request, send func(*protocol.Conn) (readErr, sendErr error)) error {
-	call, err := f.box.open(f.ctx, r)
-	if err != nil {
-		return err
-	}
-	defer call.Close()
-	readErr, sendErr := send(call.Conn)
-	if readErr != nil {
-		return readErr
-	}
-	// A guest that refuses stops reading, and its reply says why.
-	if sendErr != nil && !errors.Is(sendErr, syscall.EPIPE) && !errors.Is(sendErr, syscall.ECONNRESET) {
-		return call.Explain(sendErr)
-	}
-	if _, refusal := call.Reply(); refusal != nil || sendErr == nil {
-		return refusal
-	}
-	return errMalformed
 }
 
 // Symlink makes name a link to target, in place of any file or link that is there.
 // It makes missing parents.
 func (f *FS) Symlink(target, name string) error {
 	return f.do("symlink", name, func(r *protocol.Request) error {
-		if name == "." || target == "" || checkText("", target, maxPath) != nil {
+		if name == "." || target == "" || engine.CheckText("", target, engine.MaxPath) != nil {
 			return fs.ErrInvalid
 		}
 		now := time.Now().Unix()
 		r.Op, r.Path = protocol.OpUnpack, protocol.Text(path.Dir(string(r.Path)))
 		parent := &protocol.Entry{Name: ".", Mode: fs.ModeDir | 0o755, Seconds: now}
 		link := &protocol.Entry{Name: protocol.Text(path.Base(name)), Mode: fs.ModeSymlink, Target: protocol.Text(target), Seconds: now}
-		return f.upload(r, func(conn *protocol.Conn) (_, err error) {
-			return nil, cmp.Or(conn.Send(protocol.Reply{Entry: parent}), conn.Send(protocol.Reply{Entry: link}), conn.Send(protocol.Reply{}))
+		return f.box.inner().Upload(f.ctx, r, func(conn *protocol.Conn) (_, err error) {
+			for _, entry := range []*protocol.Entry{parent, link, nil} {
+				if err := conn.Send(protocol.Reply{Entry: entry}); err != nil {
+					return nil, err
+				}
+			}
+			return nil, nil
 		})
 	})
 }

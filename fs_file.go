@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
@@ -49,7 +50,7 @@ func (f *file) connect() error {
 		}
 		if reply.Entry == nil {
 			_ = call.Close()
-			return errMalformed
+			return engine.ErrMalformed
 		}
 		reply.Entry.Name = protocol.Text(path.Base(f.name))
 		f.call, f.body, f.info = call, call.Body(), &fileInfo{reply.Entry}

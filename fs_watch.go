@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
@@ -51,7 +52,7 @@ func (w *Watcher) Next() (Change, error) {
 		return Change{}, err
 	case reply.Event == nil || !validName(string(reply.Event.Name)) ||
 		!slices.Contains([]string{"create", "write", "remove", "rename", "chmod"}, reply.Event.Kind):
-		return Change{}, errMalformed
+		return Change{}, engine.ErrMalformed
 	}
 	return Change{string(reply.Event.Name), reply.Event.Kind}, nil
 }

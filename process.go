@@ -8,9 +8,8 @@ import (
 	"syscall"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
-
-const maxProcesses = 8192
 
 // Process is a command that has been started. It stays known until someone
 // attached has seen it exit, and of those that nobody has, the last 256 do. After
@@ -31,7 +30,7 @@ type Process struct {
 
 // Processes lists the commands that are running, or have exited unseen.
 func (s *Sandbox) Processes(ctx context.Context) ([]*Process, error) {
-	return collect(ctx, s, &protocol.Request{Op: protocol.OpProcesses}, maxProcesses, func(r *protocol.Reply) (_ *Process, size int, ok bool) {
+	return collect(ctx, s, &protocol.Request{Op: protocol.OpProcesses}, engine.MaxProcesses, func(r *protocol.Reply) (_ *Process, size int, ok bool) {
 		p := r.Process
 		if p == nil {
 			return nil, 0, false
@@ -105,10 +104,10 @@ func (p *Process) ask(ctx context.Context, request protocol.Request) error {
 	request.Process = p.ID
 	for {
 		_, err := p.box.ask(ctx, &request)
-		if request.Op != protocol.OpInput || !errors.Is(err, errPaused) {
+		if request.Op != protocol.OpInput || !errors.Is(err, engine.ErrPaused) {
 			return processError(err)
 		}
-		if err := p.box.WaitResumed(ctx); err != nil {
+		if err := p.box.inner().Await(ctx, func(state State) bool { return state != Paused }); err != nil {
 			return err
 		}
 	}

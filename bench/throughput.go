@@ -3,13 +3,14 @@ package bench
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net"
 	"path/filepath"
 
 	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
 	"github.com/bulkhead-vm/bulkhead/bench/internal/work"
-	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/helper"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/jailer"
@@ -76,16 +77,17 @@ func measureNetwork(s *session) error {
 // bootOnLink starts a jailed VMM below the engine, which would put its gateway on the tap.
 func (s *session) bootOnLink(link *peer.Link) (_ guest, err error) {
 	c := &s.options.Config
-	config := machine.Config{VMM: s.asset("bulkhead-vmm"), Timeout: c.Timeout, IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs}}
-	if !c.NoCgroups {
-		if config.Cgroups, err = cgroups.Open(c.CgroupParent); err != nil {
-			return nil, err
-		}
-	}
+	config := machine.Config{Timeout: c.Timeout, Logger: slog.Default()}
 	if config.Store, err = store.Open(filepath.Join(c.StateDir, "bare"), ""); err != nil {
 		return nil, err
 	}
 	s.cleanup.Push(func() error { return config.Store.Close(true) })
+	jails := helper.InProcess(helper.Config{
+		AssetsDir: c.AssetsDir, StateDir: config.Store.Name(), IDs: jailer.IDRange{First: c.FirstID, Count: c.IDs},
+		CgroupParent: c.CgroupParent, NoCgroups: c.NoCgroups, Owner: config.Store.Owner,
+	})
+	s.cleanup.Close(jails)
+	config.Jails = jails
 	host, err := machine.NewHost(config)
 	if err != nil {
 		return nil, err

@@ -42,6 +42,9 @@ type Group struct {
 // before Create, so that a crash at any point leaves enough for [Reopen].
 func (p *Parent) Path(name string) string { return p.dir + "/" + name }
 
+// Dir returns the cgroup that holds the groups.
+func (p *Parent) Dir() string { return p.dir }
+
 // Create makes a group. Its name is up to 128 letters, digits, dashes and
 // underscores. A name in use gives an error that wraps [fs.ErrExist].
 func (p *Parent) Create(name string, limits Limits) (*Group, error) {

@@ -1,8 +1,7 @@
 // Package client drives a Bulkhead daemon, over its Unix socket or over TCP.
 //
-// It trusts the daemon, but not what a guest says through it. Calls fail with an
-// [*Error] when the daemon refuses them. Only the steps of a copy or of a command's
-// input are retried, and only when the key's rate has refused them.
+// It trusts the daemon, but not what a guest says through it. Calls behave as package
+// bulkhead's do, and [errors.Is] finds package api's errors in theirs. None is retried.
 package client
 
 import (
@@ -15,22 +14,23 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"iter"
 	"net"
 	"net/http"
 	"net/url"
-	"strconv"
 	"strings"
-	"unicode/utf8"
+
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 const (
 	// DefaultSocket is where a daemon listens unless told otherwise.
 	DefaultSocket = "/var/lib/bulkhead/bulkhead.sock"
 
-	own = "/bulkhead/v1"
 	// maxReply is over the largest listing that the daemon sends.
 	maxReply = 512 << 20
+	// uploadBuffer keeps each small file from being several packets.
+	uploadBuffer = 64 << 10
 )
 
 // Config says which daemon to talk to. The zero value is the default socket.
@@ -78,7 +78,7 @@ func (c *Client) Close() { c.pool.CloseIdleConnections() }
 
 // send returns a response that is not a failure. The caller closes its body.
 func (c *Client) send(ctx context.Context, method, path string, header http.Header, body io.Reader) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.base+path, body)
+	request, err := http.NewRequestWithContext(ctx, method, c.base+wire.Prefix+path, body)
 	if err != nil {
 		return nil, err
 	}
@@ -98,8 +98,8 @@ func (c *Client) send(ctx context.Context, method, path string, header http.Head
 		return response, nil
 	}
 	defer response.Body.Close()
-	failure := &Error{Message: response.Status}
-	_ = json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) // Connect's code is a string
+	failure := &Error{Failure: api.Failure{Message: response.Status}}
+	_ = json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(failure) // a proxy's answer may not be JSON
 	failure.Status = response.StatusCode
 	return nil, failure
 }
@@ -118,6 +118,35 @@ func (c *Client) exchange(ctx context.Context, method, path string, header http.
 	if err != nil {
 		return err
 	}
+	return receive(response, out)
+}
+
+// upload streams what write writes, and receives out as JSON unless that is nil.
+func (c *Client) upload(ctx context.Context, path, media string, out any, write func(io.Writer) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	body, pipe := io.Pipe()
+	defer body.Close()
+	go func() {
+		buffered := bufio.NewWriterSize(pipe, uploadBuffer)
+		err := write(buffered)
+		if err == nil {
+			err = buffered.Flush()
+		}
+		// A closed pipe means that the daemon has refused, and its answer says why.
+		if err != nil && !errors.Is(err, io.ErrClosedPipe) {
+			cancel(err)
+		}
+		_ = pipe.CloseWithError(err)
+	}()
+	response, err := c.send(ctx, http.MethodPut, path, http.Header{"Content-Type": {media}}, body)
+	if err != nil {
+		return err
+	}
+	return receive(response, out)
+}
+
+func receive(response *http.Response, out any) error {
 	defer response.Body.Close()
 	data, err := io.ReadAll(io.LimitReader(response.Body, maxReply))
 	if err != nil || out == nil {
@@ -138,192 +167,4 @@ func fetch[T any](ctx context.Context, c *Client, method, path string, in any) (
 // segment keeps a name to one part of a path, whatever it holds.
 func segment(name string) string {
 	return "/" + strings.ReplaceAll(url.PathEscape(cmp.Or(name, " ")), ".", "%2E")
-}
-
-func sandboxPath(id string) string { return "/sandboxes" + segment(id) }
-
-// Create makes a sandbox, and returns once it takes commands.
-func (c *Client) Create(ctx context.Context, spec Spec) (box Sandbox, err error) {
-	if err := spec.Policy.checkSecrets(); err != nil {
-		return box, err
-	}
-	header := http.Header{}
-	if spec.IdempotencyKey != "" {
-		header.Set("Idempotency-Key", spec.IdempotencyKey)
-	}
-	err = c.exchange(ctx, http.MethodPost, own+"/sandboxes", header, spec, &box)
-	return box, err
-}
-
-// Sandboxes lists the caller's sandboxes, oldest first.
-func (c *Client) Sandboxes(ctx context.Context) ([]Sandbox, error) {
-	return fetch[[]Sandbox](ctx, c, http.MethodGet, own+"/sandboxes", nil)
-}
-
-// Sandbox describes a sandbox.
-func (c *Client) Sandbox(ctx context.Context, id string) (Sandbox, error) {
-	return fetch[Sandbox](ctx, c, http.MethodGet, own+sandboxPath(id), nil)
-}
-
-// Console returns the last 16 KiB of a running or paused sandbox's console.
-func (c *Client) Console(ctx context.Context, id string) (string, error) {
-	console, err := fetch[Console](ctx, c, http.MethodGet, own+sandboxPath(id)+"/console", nil)
-	return console.Text, err
-}
-
-// Stats reads a running or paused sandbox's counters.
-func (c *Client) Stats(ctx context.Context, id string) (Stats, error) {
-	return fetch[Stats](ctx, c, http.MethodGet, own+sandboxPath(id)+"/stats", nil)
-}
-
-// Remove ends a sandbox and removes it. Its snapshots stay.
-func (c *Client) Remove(ctx context.Context, id string) error {
-	return c.do(ctx, http.MethodDelete, sandboxPath(id), nil)
-}
-
-// Pause stops a sandbox, which keeps its memory.
-func (c *Client) Pause(ctx context.Context, id string) error {
-	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/pause", nil)
-}
-
-// Suspend stores a sandbox and frees its memory. It has no deadline until it resumes.
-func (c *Client) Suspend(ctx context.Context, id string) error {
-	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/suspend", nil)
-}
-
-// Resume sets a paused or suspended sandbox running.
-func (c *Client) Resume(ctx context.Context, id string) error {
-	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/resume", nil)
-}
-
-// Restart boots a sandbox afresh on its own disk, even one that has ended.
-func (c *Client) Restart(ctx context.Context, id string) error {
-	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/restart", nil)
-}
-
-// Drain suspends every sandbox, and has the daemon start no more. A key may not.
-func (c *Client) Drain(ctx context.Context) error {
-	return c.do(ctx, http.MethodPost, own+"/drain", nil)
-}
-
-// CancelDrain undoes Drain, as the daemon's next start does.
-func (c *Client) CancelDrain(ctx context.Context) error {
-	return c.do(ctx, http.MethodDelete, own+"/drain", nil)
-}
-
-// Fork makes n running copies of a sandbox, or none.
-func (c *Client) Fork(ctx context.Context, id string, n int) ([]Sandbox, error) {
-	return fetch[[]Sandbox](ctx, c, http.MethodPost, own+sandboxPath(id)+"/fork", map[string]int{"count": n})
-}
-
-// Snapshot stores a copy of a sandbox, and returns its name, which is random if
-// name is empty.
-func (c *Client) Snapshot(ctx context.Context, id, name string) (string, error) {
-	made, err := fetch[struct{ SnapshotID string }](ctx, c, http.MethodPost, sandboxPath(id)+"/snapshots", map[string]string{"name": name})
-	return made.SnapshotID, err
-}
-
-// Rollback returns a sandbox to a snapshot that was taken of it.
-func (c *Client) Rollback(ctx context.Context, id, snapshot string) error {
-	return c.do(ctx, http.MethodPost, own+sandboxPath(id)+"/rollback", map[string]string{"snapshot": snapshot})
-}
-
-// Snapshots lists the caller's snapshots, oldest first.
-func (c *Client) Snapshots(ctx context.Context) ([]Snapshot, error) {
-	return fetch[[]Snapshot](ctx, c, http.MethodGet, own+"/snapshots", nil)
-}
-
-// RemoveSnapshot removes a snapshot.
-func (c *Client) RemoveSnapshot(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/templates"+segment(name), nil)
-}
-
-// Policy returns a sandbox's rules.
-func (c *Client) Policy(ctx context.Context, id string) (Policy, error) {
-	return fetch[Policy](ctx, c, http.MethodGet, own+sandboxPath(id)+"/policy", nil)
-}
-
-// SetPolicy replaces the rules and secrets of a sandbox that has a network.
-func (c *Client) SetPolicy(ctx context.Context, id string, p Policy) error {
-	if err := p.checkSecrets(); err != nil {
-		return err
-	}
-	return c.do(ctx, http.MethodPut, own+sandboxPath(id)+"/policy", p)
-}
-
-// checkSecrets refuses a value that JSON would silently change.
-func (p *Policy) checkSecrets() error {
-	for _, secret := range cmp.Or(p, &Policy{}).Secrets {
-		if !utf8.ValidString(secret.Value) {
-			return fmt.Errorf("the value of the secret %.130q is not UTF-8, which the daemon's API needs", secret.Name)
-		}
-	}
-	return nil
-}
-
-// CreateVolume makes an empty volume.
-func (c *Client) CreateVolume(ctx context.Context, v Volume) (Volume, error) {
-	return fetch[Volume](ctx, c, http.MethodPost, own+"/volumes", v)
-}
-
-// Volumes lists the caller's volumes.
-func (c *Client) Volumes(ctx context.Context) ([]Volume, error) {
-	return fetch[[]Volume](ctx, c, http.MethodGet, own+"/volumes", nil)
-}
-
-// RemoveVolume removes a volume that no sandbox has.
-func (c *Client) RemoveVolume(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/volumes"+segment(name), nil)
-}
-
-// PullImage has the daemon fetch an image.
-func (c *Client) PullImage(ctx context.Context, name string) (Image, error) {
-	return fetch[Image](ctx, c, http.MethodPost, own+"/images", Image{Name: name})
-}
-
-// Images lists the stored images that the caller may use.
-func (c *Client) Images(ctx context.Context) ([]Image, error) {
-	return fetch[[]Image](ctx, c, http.MethodGet, own+"/images", nil)
-}
-
-// RemoveImage removes an image. A key may not.
-func (c *Client) RemoveImage(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, own+"/images"+segment(name), nil)
-}
-
-// Events returns every event from now on, of one sandbox or, if id is empty, of all
-// the caller's. The sequence ends with an error, and holds a connection until then.
-func (c *Client) Events(ctx context.Context, id string) (iter.Seq2[Event, error], error) {
-	response, err := c.send(ctx, http.MethodGet, own+"/events?sandbox="+url.QueryEscape(id), nil, nil) //nolint:bodyclose // the sequence does
-	if err != nil {
-		return nil, err
-	}
-	return func(yield func(Event, error) bool) {
-		defer response.Body.Close()
-		for lines := json.NewDecoder(bufio.NewReader(response.Body)); ; {
-			var event Event
-			if err := lines.Decode(&event); err != nil {
-				yield(Event{}, cmp.Or(context.Cause(ctx), fmt.Errorf("the daemon ended the events: %w", err)))
-				return
-			}
-			if !yield(event, nil) {
-				return
-			}
-		}
-	}, nil
-}
-
-// Dial connects to a TCP port on a guest's localhost. ctx bounds only this call. The
-// connection has a CloseWrite method.
-func (c *Client) Dial(ctx context.Context, id string, port uint16) (io.ReadWriteCloser, error) {
-	header := http.Header{"Connection": {"Upgrade"}, "Upgrade": {"tcp"}}
-	response, err := c.send(ctx, http.MethodGet, own+sandboxPath(id)+"/ports/"+strconv.Itoa(int(port)), header, nil)
-	if err != nil {
-		return nil, err
-	}
-	conn, ok := response.Body.(io.ReadWriteCloser)
-	if !ok {
-		return nil, errors.Join(errors.New("the connection to the daemon cannot be upgraded"), response.Body.Close())
-	}
-	return conn, nil
 }

@@ -4,32 +4,23 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net/http"
 	"strconv"
-	"strings"
+	"sync/atomic"
+	"syscall"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
-// The values of [Error.Reason] for a command that did not start.
-const (
-	ReasonCommandNotFound = rpc.ReasonCommandNotFound
-	ReasonCannotRun       = rpc.ReasonCannotRun
-)
-
-// TerminalSize is the size of a terminal.
-type TerminalSize struct{ Rows, Columns uint16 }
-
-func (s TerminalSize) wire() (t rpc.Terminal) {
-	t.Size.Rows, t.Size.Columns = s.Rows, s.Columns
-	return t
-}
+// killTime bounds the request that kills a command whose context has ended.
+const killTime = 10 * time.Second
 
 // Command describes a command to run.
 type Command struct {
@@ -40,11 +31,12 @@ type Command struct {
 	Dir, User string
 	// Stdin is empty if nil. Wait does not wait for a Read of it that blocks.
 	Stdin io.Reader
-	// Stdout and Stderr are discarded if nil. Wait writes them.
+	// Stdout and Stderr are discarded if nil. Wait writes them. If a write fails, the command is killed.
 	Stdout, Stderr io.Writer
 	// Terminal, if set, gives the command a terminal. All its output goes to Stdout.
 	Terminal *TerminalSize
-	// Timeout has the daemon kill the command and all that it started. Zero is no limit.
+	// Timeout has the daemon kill the command and all that it started, even if the client has
+	// gone. Wait then returns [context.DeadlineExceeded]. Zero is no limit.
 	Timeout time.Duration
 }
 
@@ -54,189 +46,50 @@ type Process struct {
 	PID int
 
 	client         *Client
-	sandbox        string
-	ctx            context.Context
-	cancel         context.CancelCauseFunc
-	events         io.ReadCloser
+	path           string
+	frames         *protocol.Conn
 	stdout, stderr io.Writer
+	// owned means that this client started it.
+	owned bool
+	// stream ends with the reason why this side let go.
+	stream context.Context
+	cut    context.CancelCauseFunc
+	// unwatch stops the caller's context from ending it.
+	unwatch  func() bool
+	stopping atomic.Bool
+	inputErr atomic.Pointer[error]
 }
 
-// ExitError says that a command ran and failed.
-type ExitError struct {
-	// Code is the exit status, or as in a shell 128 plus the signal.
-	Code int
-	// OutOfMemory is set if the guest killed a process for want of memory.
-	OutOfMemory bool
-}
-
-func (e *ExitError) Error() string { return fmt.Sprintf("exit status %d", e.Code) }
-
-func guestHeader(id string) http.Header { return http.Header{"E2b-Sandbox-Id": {id}} }
-
-// Start starts a command. Call Wait or Detach afterwards. If ctx ends, the client
-// detaches and the command goes on.
+// Start starts a command. Call Wait or Detach afterwards. If ctx ends before the command does,
+// it is killed with every process that it started, and Wait returns ctx's cause.
 func (c *Client) Start(ctx context.Context, id string, cmd Command) (*Process, error) {
-	if len(cmd.Args) == 0 {
-		return nil, errors.New("there is no command")
-	}
-	request := rpc.Start{Command: rpc.Command{Program: cmd.Args[0], Args: cmd.Args[1:], Dir: cmd.Dir, Env: map[string]string{}}, Stdin: new(cmd.Stdin != nil), Exact: true}
-	for _, entry := range cmd.Env {
-		name, value, ok := strings.Cut(entry, "=")
-		if !ok {
-			return nil, fmt.Errorf("environment variable %.100q: use NAME=VALUE", entry)
-		}
-		request.Command.Env[name] = value
-	}
-	if err := checkUTF8(append(append([]string{cmd.Dir}, cmd.Args...), cmd.Env...)...); err != nil {
-		return nil, err
-	}
-	if cmd.Terminal != nil {
-		request.Terminal = new(cmd.Terminal.wire())
-	}
-	header := guestHeader(id)
-	if cmd.User != "" {
-		header.Set("Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(cmd.User+":")))
-	}
-	if cmd.Timeout != 0 {
-		header.Set("Connect-Timeout-Ms", strconv.FormatInt(max(cmd.Timeout.Milliseconds(), 1), 10))
-	}
-	return c.follow(ctx, id, "Start", header, request, &cmd)
-}
-
-// checkUTF8 refuses what JSON would silently change.
-func checkUTF8(texts ...string) error {
-	for _, text := range texts {
-		if strings.ToValidUTF8(text, "") != text {
-			return fmt.Errorf("%.100q is not UTF-8, which the daemon's API needs", text)
-		}
-	}
-	return nil
-}
-
-// Attach follows a command that is running, or has exited unseen. Its output starts
-// with what the guest kept while nobody followed it.
-func (c *Client) Attach(ctx context.Context, id string, pid int, stdout, stderr io.Writer) (*Process, error) {
-	return c.follow(ctx, id, "Connect", guestHeader(id), rpc.Target{Process: rpc.Selector{PID: pid}}, &Command{Stdout: stdout, Stderr: stderr})
-}
-
-func (c *Client) follow(ctx context.Context, id, method string, header http.Header, request any, cmd *Command) (*Process, error) {
-	var body bytes.Buffer
-	if err := rpc.Write(&body, request); err != nil {
-		return nil, err
-	}
-	p := &Process{client: c, sandbox: id, stdout: cmp.Or(cmd.Stdout, io.Discard), stderr: cmp.Or(cmd.Stderr, io.Discard)}
-	p.ctx, p.cancel = context.WithCancelCause(ctx)
-	header.Set("Content-Type", rpc.StreamType)
-	response, err := c.send(p.ctx, http.MethodPost, "/process.Process/"+method, header, &body) //nolint:bodyclose // Detach does
+	first, err := protocol.AppendMessage(nil, wire.Command{
+		Args: protocol.Convert[protocol.Text](cmd.Args), Env: protocol.Convert[protocol.Text](cmd.Env),
+		Dir: protocol.Text(cmd.Dir), User: protocol.Text(cmd.User), Terminal: cmd.Terminal, Stdin: cmd.Stdin != nil, Timeout: cmd.Timeout,
+	})
 	if err != nil {
-		p.cancel(nil)
+		return nil, fmt.Errorf("%w command: %w", api.ErrInvalid, err)
+	}
+	p := c.newProcess(ctx, id, cmd.Stdout, cmd.Stderr)
+	p.owned = true
+	if cmd.Stdin == nil {
+		return p.follow(ctx, http.MethodPost, p.path, bytes.NewReader(first))
+	}
+
+	rest, input := io.Pipe()
+	context.AfterFunc(p.stream, func() { _ = rest.Close() })
+	if _, err := p.follow(ctx, http.MethodPost, p.path, io.MultiReader(bytes.NewReader(first), rest)); err != nil {
 		return nil, err
 	}
-	p.events = response.Body
-	event, err := p.next()
-	if err != nil || event.Start == nil {
-		p.Detach()
-		return nil, cmp.Or(err, errors.New("the daemon did not say that the command started"))
-	}
-	if p.PID = event.Start.PID; cmd.Stdin != nil {
-		go p.feed(cmd.Stdin)
-	}
+	go p.feed(input, cmd.Stdin)
 	return p, nil
 }
 
-func (p *Process) next() (rpc.ProcessEvent, error) {
-	var reply rpc.ProcessReply
-	data, err := rpc.Read(p.events)
-	if failure, ok := errors.AsType[*rpc.Error](err); ok {
-		return reply.Event, &Error{Status: failure.Code.Status(), Message: failure.Message, Reason: failure.Reason}
-	} else if err != nil {
-		return reply.Event, cmp.Or(context.Cause(p.ctx), fmt.Errorf("lost the daemon, and the command may still be running: %w", err))
-	}
-	err = json.Unmarshal(data, &reply)
-	return reply.Event, err
-}
-
-func (p *Process) target() rpc.Target { return rpc.Target{Process: rpc.Selector{PID: p.PID}} }
-
-func (p *Process) call(ctx context.Context, method string, request any) error {
-	return atItsRate(ctx, func() error {
-		return p.client.exchange(ctx, http.MethodPost, "/process.Process/"+method, guestHeader(p.sandbox), request, nil)
-	})
-}
-
-func (p *Process) feed(stdin io.Reader) {
-	buffer := make([]byte, 256<<10)
-	for {
-		var err error
-		n, readErr := stdin.Read(buffer)
-		if n > 0 {
-			err = p.call(p.ctx, "SendInput", rpc.Input{Target: p.target(), Input: rpc.Data{Stdin: buffer[:n]}})
-		}
-		if err == nil && readErr == io.EOF {
-			err = p.call(p.ctx, "CloseStdin", p.target())
-		} else if err == nil {
-			err = readErr
-		}
-		switch {
-		case hasStatus(err, http.StatusBadRequest), hasStatus(err, http.StatusNotFound):
-			return // a command is free to stop reading
-		case hasStatus(err, http.StatusBadGateway), hasStatus(err, http.StatusServiceUnavailable):
-			return // Wait tells of a sandbox or a daemon that has gone
-		case err != nil:
-			p.cancel(fmt.Errorf("send the command's input: %w", err))
-		}
-		if err != nil || readErr != nil {
-			return
-		}
-	}
-}
-
-// Wait writes the command's output until it exits. The error is an [*ExitError] if
-// it failed, and an [*Error] with status 504 if it timed out.
-func (p *Process) Wait() error {
-	defer p.Detach()
-	for {
-		event, err := p.next()
-		if out := event.Output; err == nil && out != nil {
-			if len(out.Stderr) > 0 {
-				_, err = p.stderr.Write(out.Stderr)
-			} else {
-				_, err = p.stdout.Write(append(out.Stdout, out.Terminal...))
-			}
-		}
-		if err != nil {
-			return err
-		}
-		exit := event.Exit
-		if exit == nil {
-			continue
-		}
-		_, _ = io.CopyN(io.Discard, p.events, 1<<10) // so that the connection is used again
-		if exit.Signal != 0 {
-			exit.Code = 128 + exit.Signal
-		}
-		if exit.Code == 0 {
-			return nil
-		}
-		return &ExitError{exit.Code, exit.OutOfMemory}
-	}
-}
-
-// Detach leaves the command to run in the background.
-func (p *Process) Detach() {
-	_ = p.events.Close()
-	p.cancel(nil)
-}
-
-// Signal sends a signal, named as in "SIGTERM", to the command's process group.
-// "SIGKILL" goes to every process that it started.
-func (p *Process) Signal(ctx context.Context, name string) error {
-	return p.call(ctx, "SendSignal", rpc.Signal{Target: p.target(), Signal: "SIGNAL_" + name, Group: true})
-}
-
-// Resize sets the size of the command's terminal.
-func (p *Process) Resize(ctx context.Context, size TerminalSize) error {
-	return p.call(ctx, "Update", rpc.Resize{Target: p.target(), Terminal: size.wire()})
+// Attach follows a command that is running, or has exited unseen. Its output starts with what
+// the guest kept while nobody followed it. If ctx ends or a write fails, the command goes on.
+func (c *Client) Attach(ctx context.Context, id string, pid int, stdout, stderr io.Writer) (*Process, error) {
+	p := c.newProcess(ctx, id, stdout, stderr)
+	return p.follow(ctx, http.MethodGet, p.path+"/"+strconv.Itoa(pid), nil)
 }
 
 // Run is Start and then Wait.
@@ -246,4 +99,147 @@ func (c *Client) Run(ctx context.Context, id string, cmd Command) error {
 		return err
 	}
 	return p.Wait()
+}
+
+func (c *Client) newProcess(ctx context.Context, id string, stdout, stderr io.Writer) *Process {
+	p := &Process{client: c, path: sandboxPath(id) + "/commands", stdout: stdout, stderr: stderr}
+	p.stream, p.cut = context.WithCancelCause(context.WithoutCancel(ctx))
+	return p
+}
+
+// follow returns once the daemon has named the process.
+func (p *Process) follow(ctx context.Context, method, path string, body io.Reader) (_ *Process, err error) {
+	defer func() {
+		if err != nil {
+			p.cut(err)
+		}
+	}()
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	// Once the request is sent, only its answer says what there is to kill.
+	giveUp := time.AfterFunc(math.MaxInt64, func() { p.cut(context.Cause(ctx)) })
+	defer giveUp.Stop()
+	defer context.AfterFunc(ctx, func() { giveUp.Reset(killTime) })()
+
+	response, err := p.client.send(p.stream, method, path, http.Header{"Content-Type": {wire.StreamType}}, body) //nolint:bodyclose // cut does
+	if err != nil {
+		return nil, err
+	}
+	p.frames = wire.Frames(response.Body, nil)
+	var started wire.Progress
+	if err := p.frames.Receive(&started); err != nil {
+		return nil, p.lost(err)
+	}
+	p.PID = started.PID
+	p.unwatch = context.AfterFunc(ctx, func() { p.stop(context.Cause(ctx)) })
+	return p, nil
+}
+
+func (p *Process) lost(err error) error {
+	return cmp.Or(context.Cause(p.stream), fmt.Errorf("lost the daemon, and the command may still be running: %w", err))
+}
+
+func (p *Process) feed(input io.WriteCloser, stdin io.Reader) {
+	defer input.Close()
+	frames := wire.Frames(nil, input)
+	// If a send fails the command has ended, or Wait will say what has.
+	if err, _ := frames.SendAll(stdin); err != nil {
+		p.inputErr.Store(new(fmt.Errorf("read the command's input: %w", err)))
+		_ = frames.SendData(protocol.End, nil)
+	}
+}
+
+// stop lets go of the command, and first kills one that this client started.
+func (p *Process) stop(why error) {
+	p.stopping.Store(true)
+	if p.owned {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(p.stream), killTime)
+		defer cancel()
+		if err := p.Kill(ctx); err != nil && !errors.Is(err, api.ErrNotFound) && !errors.Is(err, api.ErrState) {
+			why = errors.Join(why, fmt.Errorf("the command may still be running: %w", err))
+		}
+	}
+	p.cut(why)
+}
+
+// Wait writes the command's output until it exits. The error is an [*ExitError] if it failed.
+func (p *Process) Wait() error {
+	defer p.Detach()
+	last, err := p.receive()
+	if p.stopping.Load() {
+		<-p.stream.Done()
+		return context.Cause(p.stream)
+	}
+	if err != nil {
+		return p.lost(err)
+	}
+	drain(p.frames.Rest())
+	switch exit := last.Exit; {
+	case last.Failure != nil:
+		return last.Failure
+	case exit.Code != 0:
+		return &ExitError{Code: exit.Code, Signal: syscall.Signal(exit.Signal), OutOfMemory: exit.OutOfMemory}
+	}
+	if err := p.inputErr.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// receive returns the last message.
+func (p *Process) receive() (progress wire.Progress, _ error) {
+	for progress.Exit == nil && progress.Failure == nil {
+		kind, n, err := p.frames.Next()
+		switch {
+		case err != nil:
+		case kind == protocol.Message:
+			err = p.frames.ReadMessage(n, &progress)
+		case kind == protocol.Stderr:
+			err = p.write(p.stderr, n)
+		default:
+			err = p.write(p.stdout, n)
+		}
+		if err != nil {
+			return progress, err
+		}
+	}
+	return progress, nil
+}
+
+func (p *Process) write(w io.Writer, n int) error {
+	var failure error
+	err := p.frames.ReadData(n, func(data []byte) {
+		if w != nil {
+			_, failure = w.Write(data)
+		}
+	})
+	if failure != nil {
+		p.stop(fmt.Errorf("write the command's output: %w", failure))
+	}
+	return cmp.Or(failure, err)
+}
+
+// Detach leaves the command to run in the background, and has Wait return [api.ErrDetached].
+func (p *Process) Detach() {
+	p.unwatch()
+	p.cut(api.ErrDetached)
+}
+
+func (p *Process) route(rest string) string { return p.path + "/" + strconv.Itoa(p.PID) + rest }
+
+// Signal sends a signal, named as in "SIGTERM", to the command's process group.
+func (p *Process) Signal(ctx context.Context, name string) error {
+	return p.client.do(ctx, http.MethodPost, p.route("/signal"), wire.Signal{Name: name})
+}
+
+// Kill kills the command and every process that it started. In a paused sandbox, that
+// happens at the resume.
+func (p *Process) Kill(ctx context.Context) error {
+	return p.client.do(ctx, http.MethodDelete, p.route(""), nil)
+}
+
+// Resize sets the size of the command's terminal.
+func (p *Process) Resize(ctx context.Context, size TerminalSize) error {
+	return p.client.do(ctx, http.MethodPut, p.route("/terminal"), size)
 }

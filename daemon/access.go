@@ -88,7 +88,7 @@ func (s *Server) ownerOf(b *sandbox) (caller, error) {
 // token derives one of a sandbox's tokens. Forks share a seed, but not an ID, and a new key
 // of the owner's name has new tokens. A sandbox that no daemon made has no seed, and so no token.
 func (b *sandbox) token(purpose string, owner caller) string {
-	seed := b.record().Seed
+	seed := b.seed()
 	if seed == "" || !owner.owns(b.owner) {
 		return ""
 	}

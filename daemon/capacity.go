@@ -3,8 +3,6 @@ package daemon
 import (
 	"context"
 	"net/http"
-
-	"github.com/bulkhead-vm/bulkhead"
 )
 
 // load is what some sandboxes take.
@@ -18,11 +16,12 @@ func (l *load) add(more load) {
 	*l = load{l.sandboxes + more.sandboxes, l.cpus + more.cpus, l.memory + more.memory, l.disk + more.disk}
 }
 
-// claim holds room for what is on its way, so that parallel calls cannot overshoot.
+// claim holds part of a key's quota for what is on its way, so that parallel calls cannot overshoot.
 type claim struct {
 	owner string
-	// quota counts against the owner, and host against this host.
-	quota, host load
+	quota load
+	// seed is that of the sandboxes that it is for.
+	seed string
 	// once is a create's idempotency key.
 	once string
 	done chan struct{}
@@ -48,27 +47,27 @@ func (s *Server) reserve(ctx context.Context, who caller, c *claim) (existing *s
 func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *claim, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.draining && c.host.sandboxes > 0 {
-		return nil, nil, errDraining
-	}
-	quota, host := c.quota, c.host
+	quota := c.quota
 	quota.disk += s.tenant(c.owner).storedBytes
+	claimed := map[string]bool{}
 	for other := range s.claims {
-		if host.add(other.host); other.owner == c.owner {
-			if quota.add(other.quota); c.once != "" && other.once == c.once {
-				return nil, other, nil
-			}
+		if other.owner != c.owner {
+			continue
 		}
+		if c.once != "" && other.once == c.once {
+			return nil, other, nil
+		}
+		quota.add(other.quota)
+		claimed[other.seed] = other.seed != ""
 	}
 	for _, b := range s.sandboxes {
-		if state := b.State(); state == bulkhead.Running || state == bulkhead.Paused {
-			host.add(b.load)
+		if b.owner != c.owner || claimed[b.first.Seed] {
+			continue
 		}
-		if b.owner == c.owner {
-			if quota.add(b.load); c.once != "" && b.record().Once == c.once {
-				return b, nil, nil
-			}
+		if c.once != "" && b.first.Once == c.once {
+			return b, nil, nil
 		}
+		quota.add(b.load)
 	}
 	type bound struct {
 		what               string
@@ -80,13 +79,6 @@ func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *cla
 	} {
 		if !who.operator && b.asked > 0 && b.total > b.most {
 			return nil, nil, overQuota(b.what, b.total, b.most)
-		}
-	}
-	for _, b := range []bound{
-		{"sandboxes", c.host.sandboxes, host.sandboxes, s.config.MaxSandboxes}, {"bytes of guest memory", c.host.memory, host.memory, s.config.MaxMemory},
-	} {
-		if b.asked > 0 && b.total > b.most {
-			return nil, nil, because(reasonFull, refuse(http.StatusServiceUnavailable, "the host is full: it takes %d %s", b.most, b.what))
 		}
 	}
 	s.claims[c] = true

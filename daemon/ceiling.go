@@ -10,9 +10,10 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/name"
 
-	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/hostroute"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // DefaultRegistry stands, among [Config.Registries], for the registry of names that have no host.
@@ -21,26 +22,26 @@ const DefaultRegistry = "default"
 // ceiling is the most that a key may ask for. Its rules are in canonical form.
 type ceiling struct {
 	allow      []policy.Rule
-	text       client.Policy
+	text       wire.Policy
 	deniesName bool
 	registries []string
 	isHost     func(netip.Addr) bool
 }
 
-func newCeiling(p bulkhead.Policy, registries []string) (*ceiling, error) {
-	c := &ceiling{text: policyText(&p), isHost: policy.IsHost}
+func newCeiling(p api.Policy, registries []string) (*ceiling, error) {
+	c := &ceiling{text: wire.Rules(&p), isHost: hostroute.IsHost}
 	var deny []policy.Rule
 	var err error
-	if c.allow, err = parseEach(c.text.Allow, policy.ParseAllow); err != nil {
+	if c.allow, err = wire.ParseEach(c.text.Allow, policy.ParseAllow); err != nil {
 		return nil, err
 	}
-	if deny, err = parseEach(c.text.Deny, policy.ParseDeny); err != nil {
+	if deny, err = wire.ParseEach(c.text.Deny, policy.ParseDeny); err != nil {
 		return nil, err
 	}
 	if _, err := policy.Compile(policy.Policy{Allow: c.allow, Deny: deny}); err != nil {
 		return nil, err
 	}
-	c.deniesName = slices.ContainsFunc(deny, policy.Rule.IsName)
+	c.deniesName = slices.ContainsFunc(deny, policy.IsName)
 	for _, host := range registries {
 		if host == DefaultRegistry {
 			host = name.DefaultRegistry
@@ -54,38 +55,11 @@ func newCeiling(p bulkhead.Policy, registries []string) (*ceiling, error) {
 	return c, nil
 }
 
-func parseEach[Rule any](texts []string, parse func(string) (Rule, error)) (rules []Rule, err error) {
-	if len(texts) > policy.MaxRules {
-		return nil, invalid("a policy has at most %d rules", policy.MaxRules)
-	}
-	for _, text := range texts {
-		rule, err := parse(text)
-		if err != nil {
-			return nil, invalid("%v", err)
-		}
-		rules = append(rules, rule)
-	}
-	return rules, nil
-}
-
-func policyText(p *bulkhead.Policy) (text client.Policy) {
-	if p == nil {
-		return text
-	}
-	for _, rule := range p.Allow {
-		text.Allow = append(text.Allow, rule.String())
-	}
-	for _, rule := range p.Deny {
-		text.Deny = append(text.Deny, rule.String())
-	}
-	return text
-}
-
 // policy reads a caller's policy. A key's must lie within the ceiling, and gets its
 // deny rules.
-func (c *ceiling) policy(who caller, text client.Policy) (p *bulkhead.Policy, err error) {
+func (c *ceiling) policy(who caller, text wire.Policy) (*api.Policy, error) {
 	if !who.operator {
-		rules, err := parseEach(text.Allow, policy.ParseAllow)
+		rules, err := wire.ParseEach(text.Allow, policy.ParseAllow)
 		if err != nil {
 			return nil, err
 		}
@@ -96,15 +70,8 @@ func (c *ceiling) policy(who caller, text client.Policy) (p *bulkhead.Policy, er
 		}
 		text.Deny = c.withDenials(text.Deny)
 	}
-	p = &bulkhead.Policy{}
-	if p.Allow, err = parseEach(text.Allow, bulkhead.ParseAllow); err != nil {
-		return nil, err
-	}
-	for _, secret := range text.Secrets {
-		p.Secrets = append(p.Secrets, bulkhead.Secret(secret))
-	}
-	p.Deny, err = parseEach(text.Deny, bulkhead.ParseDeny)
-	return p, err
+	parsed, err := text.Parse()
+	return &parsed, err
 }
 
 func (c *ceiling) withDenials(deny []string) []string {
@@ -123,7 +90,7 @@ func portsOf(r policy.Rule) []policy.PortRange {
 	switch {
 	case len(r.Ports) > 0:
 		return r.Ports
-	case r.IsName():
+	case policy.IsName(r):
 		return []policy.PortRange{{First: 80}, {First: 443}}
 	}
 	return []policy.PortRange{{First: 1, Last: 65535}}

@@ -10,9 +10,9 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 var (
@@ -52,14 +52,14 @@ func TestTheCeiling(t *testing.T) {
 	} {
 		c := ceilingOf(t, top)
 		for _, rule := range rules.within {
-			p, err := c.policy(team, client.Policy{Allow: []string{rule}})
+			p, err := c.policy(team, wire.Policy{Allow: []string{rule}})
 			require.NoError(t, err, "%s under %s", rule, top)
-			assert.Equal(t, c.text.Deny, policyText(p).Deny)
+			assert.Equal(t, c.text.Deny, wire.Rules(p).Deny)
 		}
 		for _, rule := range rules.beyond {
-			_, err := c.policy(team, client.Policy{Allow: []string{rule}})
+			_, err := c.policy(team, wire.Policy{Allow: []string{rule}})
 			assert.ErrorContains(t, err, "beyond", "%s under %s", rule, top)
-			_, err = c.policy(theOperator, client.Policy{Allow: []string{rule}})
+			_, err = c.policy(theOperator, wire.Policy{Allow: []string{rule}})
 			assert.NoError(t, err)
 		}
 	}
@@ -75,9 +75,9 @@ func TestWhatTheCeilingAcceptsAllowsNothingMore(t *testing.T) {
 		_, err := policy.ParseAllow(text)
 		return err == nil
 	})
-	compile := func(text client.Policy) (*policy.Matcher, error) {
-		allow, _ := parseEach(text.Allow, policy.ParseAllow)
-		deny, _ := parseEach(text.Deny, policy.ParseDeny)
+	compile := func(text wire.Policy) (*policy.Matcher, error) {
+		allow, _ := wire.ParseEach(text.Allow, policy.ParseAllow)
+		deny, _ := wire.ParseEach(text.Deny, policy.ParseDeny)
 		return policy.Compile(policy.Policy{Allow: allow, Deny: deny})
 	}
 	rapid.Check(t, func(t *rapid.T) {
@@ -85,11 +85,11 @@ func TestWhatTheCeilingAcceptsAllowsNothingMore(t *testing.T) {
 		top, err := compile(c.text)
 		require.NoError(t, err)
 		for range 30 {
-			p, err := c.policy(team, client.Policy{Allow: []string{rule.Draw(t, "asked")}})
+			p, err := c.policy(team, wire.Policy{Allow: []string{rule.Draw(t, "asked")}})
 			if err != nil {
 				continue
 			}
-			got, err := compile(policyText(p))
+			got, err := compile(wire.Rules(p))
 			require.NoError(t, err)
 			for _, port := range []uint16{22, 80, 443} {
 				for _, address := range []string{"10.0.0.1", "11.0.0.1", "11.0.0.2", "12.0.0.1"} {
@@ -117,7 +117,7 @@ func TestRegistries(t *testing.T) {
 
 func TestE2BNetworkRules(t *testing.T) {
 	s := &Server{ceiling: ceilingOf(t, "allow public; deny example.org")}
-	translate := func(internet *bool, allow, deny string) (client.Policy, error) {
+	translate := func(internet *bool, allow, deny string) (wire.Policy, error) {
 		return s.translate(&e2bEgress{strings.Fields(allow), strings.Fields(deny)}, internet)
 	}
 	for _, c := range []struct {

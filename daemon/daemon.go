@@ -1,15 +1,19 @@
-// Package daemon is the HTTP API over an engine: E2B's routes where E2B has the call,
-// and routes under /bulkhead/v1 for the rest.
+// Package daemon is the HTTP API over an engine: its own routes under /bulkhead/v1, and
+// beside them an adapter for E2B's.
 //
 // It trusts the operator, who is whoever can open its Unix socket. It does not trust
-// the holder of an API key, or any guest. It has no store of its own: what it must
-// remember of a sandbox is a label, which the engine stores with the sandbox.
+// the holder of an API key, or any guest. It adds tenants and routes to the engine, and has
+// no state machine and no store of its own.
+//
+// The order of the locks is tenant.shelf, Server.counting, the engine's Sandbox.turn and
+// Engine.notifying, Server.mu, and last the engine's Sandbox.mu.
 package daemon
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -19,8 +23,10 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
 
 const (
@@ -37,18 +43,17 @@ const (
 // Config sets up a [Server].
 type Config struct {
 	// Engine is made durable. Its Logger is the server's too.
-	Engine bulkhead.Config
+	Engine api.Config
 	// Templates holds the roots that anyone may name. Only a root and a size are used.
-	Templates map[string]bulkhead.Spec
+	Templates map[string]api.Spec
 	// Ceiling is the most that a key's sandboxes may reach, and what E2B's calls mean
 	// by the internet.
-	Ceiling bulkhead.Policy
+	Ceiling api.Policy
 	// Registries lists the hosts whose images a key may name.
 	Registries []string
-	// MaxSandboxes and MaxMemory bound the sandboxes that are not suspended.
-	MaxSandboxes, MaxMemory int64
-	// Idle is how long a sandbox goes unused before it is suspended. Zero is for ever.
-	Idle time.Duration
+	// User, if set, is an account's name or a number. Open then starts the root helper, and
+	// makes the whole process that user for good.
+	User string
 	// Domain makes PORT-ID.Domain the name of a guest's port.
 	Domain string
 }
@@ -56,7 +61,7 @@ type Config struct {
 // Server is a daemon.
 type Server struct {
 	config   Config
-	engine   *bulkhead.Engine
+	engine   *engine.Engine
 	log      *slog.Logger
 	keys     keys.Dir
 	ceiling  *ceiling
@@ -69,8 +74,6 @@ type Server struct {
 	stopping context.Context
 	stop     context.CancelFunc
 
-	// opened is closed once engine is set.
-	opened chan struct{}
 	// changes counts the open calls that change something.
 	changes atomic.Int64
 
@@ -82,47 +85,56 @@ type Server struct {
 	claims    map[*claim]bool
 	tenants   map[string]*tenant
 	leases    map[string]*lease
-	draining  bool
 }
 
 // Open opens the engine, and adopts the sandboxes that an earlier daemon left.
 func Open(config Config) (*Server, error) {
-	config.Engine.Durable = true
-	return open(config)
+	o := engine.Options{}
+	if config.User != "" {
+		user, err := account.Lookup(config.User)
+		if err != nil {
+			return nil, fmt.Errorf("%w user: %w", api.ErrInvalid, err)
+		}
+		o.Front = &user
+	}
+	for _, template := range config.Templates {
+		if template.RootFS != "" {
+			o.Roots = append(o.Roots, template.RootFS)
+		}
+	}
+	return open(config, o)
 }
 
-// open needs no root, unless the engine is durable.
-func open(config Config) (_ *Server, err error) {
+// open completes o from config.
+func open(config Config, o engine.Options) (_ *Server, err error) {
 	s := &Server{
 		config: config, log: cmp.Or(config.Engine.Logger, slog.Default()),
-		keys:      keys.In(cmp.Or(config.Engine.StateDir, bulkhead.DefaultStateDir)),
 		searches:  rate.NewLimiter(searchRate, searchRate),
 		document:  sync.OnceValues(OpenAPI),
-		sandboxes: map[string]*sandbox{}, claims: map[*claim]bool{}, tenants: map[string]*tenant{},
-		leases: map[string]*lease{}, opened: make(chan struct{}),
+		sandboxes: map[string]*sandbox{}, claims: map[*claim]bool{}, tenants: map[string]*tenant{}, leases: map[string]*lease{},
 	}
 	if s.ceiling, err = newCeiling(config.Ceiling, config.Registries); err != nil {
 		return nil, err
 	}
-	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.meters, s.mux = newMeters(s), s.newMux()
-	audit := config.Engine.Events
-	config.Engine.Events = func(e bulkhead.Event) {
-		if s.publishNetwork(e); audit != nil {
+
+	o.Config, o.Watch, o.RelievePressure = config.Engine, s.heed, true
+	o.Durable = true
+	o.Events = func(e api.Event) {
+		s.publishNetwork(e)
+		if audit := config.Engine.Events; audit != nil {
 			audit(e)
 		}
 	}
-	config.Engine.Notices = s.heed
-	if s.engine, err = bulkhead.Open(config.Engine); err != nil {
-		s.stop()
+	if s.engine, err = engine.Open(o); err != nil {
 		return nil, err
 	}
-	close(s.opened)
+	s.keys = keys.In(s.engine.Store().Path(), s.engine.Store().User())
+	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.countStored()
-	s.adoptAll(bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended)
+	s.list(s.stopping) // so that suspended sandboxes count against quotas, and have their deadlines
 	go s.watchKeys()
-	go s.relievePressure()
-	go func() { _ = s.resumeDrained(s.stopping) }() // it logs its failures
+	go s.resumeDrained()
 	if config.Engine.Remote != "" {
 		go s.pruneRemote()
 	}
@@ -145,9 +157,6 @@ func (s *Server) pruneRemote() {
 // Close leaves the sandboxes running, for the next daemon.
 func (s *Server) Close() error {
 	s.stop()
-	for _, b := range s.all() {
-		b.timer.Stop()
-	}
 	return s.engine.Close()
 }
 
@@ -172,6 +181,8 @@ func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) (err erro
 	}
 	select {
 	case err = <-failed:
+	case <-s.engine.Helper().Gone():
+		err = errors.New("the root helper has ended; start the daemon again")
 	case <-ctx.Done():
 	}
 	s.stop()
@@ -179,7 +190,8 @@ func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) (err erro
 	defer cancel()
 	go func() {
 		for quiet := 0; quiet < 10 && stop.Err() == nil; time.Sleep(lastWords / 10) {
-			if quiet++; s.changes.Load() > 0 {
+			quiet++
+			if s.changes.Load() > 0 {
 				quiet = 0
 			}
 		}
@@ -200,12 +212,10 @@ func (s *Server) untilStop(r *http.Request) (_ *http.Request, end func()) {
 
 func (s *Server) ready(*call, *none) (none, error) {
 	if s.stopping.Err() != nil {
-		return none{}, refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+		return none{}, errStopping
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.draining {
-		return none{}, errDraining
+	if s.engine.Draining() {
+		return none{}, api.ErrDraining
 	}
 	return none{}, nil
 }

@@ -5,21 +5,17 @@ import (
 	"crypto/tls"
 	"flag"
 	"io"
-	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/client"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
-	"github.com/bulkhead-vm/bulkhead/internal/testkit/apicheck"
 )
 
 const document = "../docs/openapi.json"
@@ -35,70 +31,6 @@ func TestTheOpenAPIDocumentIsCurrent(t *testing.T) {
 	got, err := os.ReadFile(document)
 	require.NoError(t, err)
 	require.True(t, string(want) == string(got), "run go test ./daemon -run OpenAPI -update")
-}
-
-// fixture is a server that is always full, so that no request reaches KVM or a registry.
-type fixture struct {
-	*Server
-	t      testing.TB
-	socket string
-	url    string
-}
-
-func newFixture(t testing.TB) *fixture {
-	state, err := os.MkdirTemp("", "daemon")
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, os.RemoveAll(state)) })
-	s, err := open(Config{
-		Engine:  bulkhead.Config{StateDir: state, Logger: slog.New(slog.DiscardHandler)},
-		Ceiling: bulkhead.Policy{Allow: []bulkhead.Rule{{Host: "*.example.com"}}},
-	})
-	require.NoError(t, err)
-	f := &fixture{Server: s, t: t, socket: filepath.Join(state, "socket")}
-	unix, err := ListenUnix(f.socket)
-	require.NoError(t, err)
-	tcp, err := ListenTCP("127.0.0.1:0", nil, false)
-	require.NoError(t, err)
-	f.url = "http://" + tcp.Addr().String()
-	// A testing.F may not be used once its fuzzing has begun.
-	ctx, served := t.Context(), make(chan error)
-	go func() { served <- s.Serve(ctx, unix, tcp) }()
-	t.Cleanup(func() {
-		require.NoError(t, <-served)
-		require.NoError(t, s.Close())
-	})
-	return f
-}
-
-func (f *fixture) key(name string, quota keys.Quota) string {
-	secret, err := f.keys.Create(name, quota)
-	require.NoError(f.t, err)
-	return secret
-}
-
-func (f *fixture) client(address, key string) *client.Client {
-	c, err := client.New(client.Config{Address: address, Key: key, Wrap: func(next http.RoundTripper) http.RoundTripper {
-		return apicheck.Transport(f.t, document, next)
-	}})
-	require.NoError(f.t, err)
-	f.t.Cleanup(c.Close)
-	return c
-}
-
-// call sends "METHOD PATH", as if over TCP.
-func (f *fixture) call(key, line, body string) (status int, reply string) {
-	method, path, _ := strings.Cut(line, " ")
-	r, w := httptest.NewRequest(method, path, strings.NewReader(body)), httptest.NewRecorder()
-	r.Header.Set(headerKey, key)
-	f.ServeHTTP(w, r)
-	return w.Code, w.Body.String()
-}
-
-func statusOf(t *testing.T, err error) int {
-	t.Helper()
-	var failure *client.Error
-	require.ErrorAs(t, err, &failure)
-	return failure.Status
 }
 
 func TestOnlyTheSocketNeedsNoKey(t *testing.T) {
@@ -149,8 +81,10 @@ func TestTCPBeyondLoopbackNeedsTLS(t *testing.T) {
 	require.NoError(t, <-served)
 }
 
+func alwaysFull(c *Config) { c.Engine.MaxMemory = 1 }
+
 func TestRefusals(t *testing.T) {
-	f := newFixture(t)
+	f := newFixture(t, alwaysFull)
 	key := f.key("team", keys.DefaultQuota)
 	const e2b, native = "POST /v2/sandboxes", "POST " + own + "/sandboxes"
 	for _, c := range []struct {
@@ -184,6 +118,8 @@ func TestRefusals(t *testing.T) {
 		{"GET /v2/sandboxes?nextToken=x", "", 400, "nextToken"},
 		{"GET /sandboxes/..%2F..%2Fx", "", 404, "not found"},
 		{"GET /metrics", "", 403, "operator"},
+		{"POST " + own + "/drain", "", 403, "operator"},
+		{"PUT " + own + "/images/app", "", 403, "operator"},
 		{"POST /v3/templates", "", 501, "not supported"},
 	} {
 		status, reply := f.call(key, c.line, c.body)
@@ -213,7 +149,7 @@ func TestAKeyHasItsOwnVolumesAndQuota(t *testing.T) {
 	require.Equal(t, http.StatusNotFound, statusOf(t, two.RemoveVolume(ctx, "private")))
 	volumes, err := two.Volumes(ctx)
 	require.NoError(t, err)
-	require.Equal(t, []client.Volume{{Name: "data", Size: 32 << 20}}, volumes)
+	require.Equal(t, []client.Volume{{Name: "data", Size: 32 << 20, Created: volumes[0].Created}}, volumes)
 }
 
 func TestAKeysRateIsItsOwn(t *testing.T) {
@@ -261,26 +197,16 @@ func TestASlowReaderOfEventsIsCutOff(t *testing.T) {
 	require.Equal(t, maxUnread, count)
 }
 
-func TestARecordOfALaterReleaseIsRefused(t *testing.T) {
-	want := record{Version: recordVersion, Owner: "team", Metadata: map[string]string{"a": "b"}}
-	got, err := readRecord(want.labels())
-	require.NoError(t, err)
-	require.Equal(t, want, *got)
-	_, err = readRecord(map[string]string{labelRecord: `{"version":2}`})
-	require.ErrorIs(t, err, bulkhead.ErrVersion)
-	_, err = readRecord(map[string]string{labelRecord: `{`})
-	require.ErrorIs(t, err, bulkhead.ErrCorrupt)
-}
-
 func FuzzRequests(f *testing.F) {
 	f.Add(`{"templateID":"base","network":{"allowOut":["a.example.com"],"denyOut":["10.0.0.0/8"]}}`, "metadata=a%3Db&limit=2&nextToken=1_a")
 	f.Add(`{"policy":{"allow":["a.example.com/x methods=GET"]},"volumes":[{"volume":"v","path":"/v"}]}`, "startedAfter=2020-01-01T00:00:00Z&state=paused")
-	s := newFixture(f)
+	s := newFixture(f, alwaysFull)
 	key := s.key("team", keys.DefaultQuota)
 	f.Fuzz(func(t *testing.T, body, query string) {
 		for path, method := range map[string]string{"/sandboxes": "POST", own + "/sandboxes": "POST", "/v2/sandboxes": "GET"} {
 			r, w := httptest.NewRequest(method, path, strings.NewReader(body)), httptest.NewRecorder()
-			if r.Header.Set(headerKey, key); method == "GET" {
+			r.Header.Set(headerKey, key)
+			if method == "GET" {
 				r.URL.RawQuery = query
 			}
 			s.ServeHTTP(w, r)

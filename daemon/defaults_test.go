@@ -25,6 +25,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 )
@@ -84,11 +85,10 @@ func TestAKeyHasOnlyPublicImagesAndThoseItWasGranted(t *testing.T) {
 	require.NoError(t, err)
 	listed, err := other.Images(ctx)
 	require.NoError(t, err)
-	require.Equal(t, []client.Image{pulled}, listed)
+	require.Equal(t, []client.ImageInfo{pulled}, listed)
 	_, err = other.PullImage(ctx, public)
 	require.Equal(t, http.StatusTooManyRequests, statusOf(t, err), "its images count against its quota")
 
-	f.config.MaxSandboxes, f.config.MaxMemory = 1, 1<<30
 	_, err = f.client(f.url, f.key("third", keys.DefaultQuota)).Create(ctx, client.Spec{Image: private})
 	require.Equal(t, http.StatusNotFound, statusOf(t, err), "nor can it run one that the store has")
 }
@@ -108,7 +108,7 @@ func TestAClientThatStopsReadingDoesNotHoldUpAStop(t *testing.T) {
 	reader := bufio.NewReader(conn)
 	_, err = reader.ReadString('\n')
 	require.NoError(t, err)
-	f.events.publish("", &client.Event{Detail: strings.Repeat(".", 4<<20)})
+	f.events.publish("", &client.Event{Notice: api.Notice{Detail: strings.Repeat(".", 4<<20)}})
 	_, err = reader.ReadString('.')
 	require.NoError(t, err)
 

@@ -24,13 +24,16 @@ const (
 	byKey access = iota
 	// byToken routes are about one guest, and take its token in place of a key.
 	byToken
+	byOperator
 	byAnyone
 )
 
 type route struct {
 	openapi.Operation
 	access access
-	serve  func(*Server, *call) error
+	// streams is set if it lasts as long as its client likes, so that a stop does not wait for it.
+	streams bool
+	serve   func(*Server, *call) error
 }
 
 // call is a request that has been let in.
@@ -42,6 +45,9 @@ type call struct {
 	// box is the sandbox that the request names, which is the caller's.
 	box *sandbox
 }
+
+// seenThrough is for a change that a client which gives up must not leave half made.
+func (c *call) seenThrough() context.Context { return context.WithoutCancel(c.ctx) }
 
 // none is the body of a request or a response that has none.
 type none struct{}
@@ -76,6 +82,12 @@ func handle[In, Out any](pattern, summary string, status int, f func(*Server, *c
 		return err
 	})
 	r.Request = jsonBody[In]()
+	return r
+}
+
+// takes gives a raw route the stream that it reads. Its answer may come before that has ended.
+func (r *route) takes(body openapi.Body) *route {
+	r.Request, r.streams = body, true
 	return r
 }
 
@@ -126,8 +138,11 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // dispatch is where every request to the API is authorised.
 func (s *Server) dispatch(c *call, r *route) (err error) {
+	if r.streams {
+		_ = http.NewResponseController(c.w).EnableFullDuplex() // HTTP/2 needs no telling
+	}
 	switch r.access {
-	case byKey:
+	case byKey, byOperator:
 		c.caller, err = s.identify(c.r)
 	case byToken:
 		if id, _ := s.addressee(c.r); id == "" && r.Path == "/health" {
@@ -146,7 +161,10 @@ func (s *Server) dispatch(c *call, r *route) (err error) {
 		}
 		defer end()
 	}
-	if r.access == byKey && r.Method != http.MethodGet {
+	if r.access == byOperator && !c.operator {
+		return errOperatorOnly
+	}
+	if (r.access == byKey || r.access == byOperator) && r.Method != http.MethodGet && !r.streams {
 		s.changes.Add(1)
 		defer s.changes.Add(-1)
 	}
@@ -160,7 +178,7 @@ func (s *Server) dispatch(c *call, r *route) (err error) {
 		}
 	}
 	if id := c.r.PathValue("sandboxID"); id != "" {
-		if c.box, err = s.find(c.caller, id); err != nil {
+		if c.box, err = s.find(c, id); err != nil {
 			return err
 		}
 	}
@@ -174,17 +192,16 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 	err := serve(c)
 	level := slog.LevelDebug
 	if err != nil && c.w.status == 0 {
-		failure := *s.describeError(err)
-		if level = slog.LevelInfo; failure.Status == http.StatusInternalServerError {
-			if level = slog.LevelError; !c.operator || r.Context().Value(operatorKey{}) != true {
-				failure.Message = "the daemon failed, and its log says why" // the cause may name the host's paths
-			}
+		failure := s.tell(c, err)
+		level = slog.LevelInfo
+		if failure.Status == http.StatusInternalServerError {
+			level = slog.LevelError
 		}
 		if failure.Reason == reasonRate {
 			level = slog.LevelDebug
 			w.Header().Set("Retry-After", "1")
 		}
-		envd.WriteJSON(c.w, failure.Status, &failure)
+		envd.WriteJSON(c.w, failure.Status, failure)
 	}
 	took, status := time.Since(start), cmp.Or(c.w.status, http.StatusOK)
 	s.meters.countRequest(name, status, took)

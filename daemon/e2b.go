@@ -3,14 +3,17 @@ package daemon
 import (
 	"cmp"
 	"crypto/rand"
+	"encoding/json"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 const (
@@ -80,66 +83,68 @@ type e2bSandbox struct {
 
 // e2bState returns "" for a sandbox that has ended, which to E2B does not exist.
 func (b *sandbox) e2bState() string {
-	switch state := b.State(); {
-	case state == bulkhead.Running || state == bulkhead.Suspended && b.record().Parked.IsZero():
+	switch state, life := b.Life(); {
+	case state == api.Running || state == api.Suspended && !life.IsParked():
 		return e2bRunning
-	case state == bulkhead.Paused || state == bulkhead.Suspended:
+	case state == api.Paused || state == api.Suspended:
 		return e2bPaused
 	}
 	return ""
 }
 
-func (b *sandbox) e2bIdentity(info *bulkhead.Info) e2bIdentity {
+func (b *sandbox) e2bIdentity(info *api.Info) e2bIdentity {
 	// Given no domain, the SDKs would put the sandbox's ID in names under E2B's own.
 	return e2bIdentity{b.template(info), info.ID, "bulkhead", envd.Version, info.CPUs, info.Memory >> 20, cmp.Or(b.server.config.Domain, "invalid")}
 }
 
 func (b *sandbox) e2bAccess() e2bAccess {
 	access := e2bAccess{e2bIdentity: b.e2bIdentity(new(b.Info())), Token: b.currentToken(forGuest)}
-	if !b.record().PublicPorts {
+	if !b.first.PublicPorts {
 		access.PortToken = b.currentToken(forPorts)
 	}
 	return access
 }
 
 func (b *sandbox) e2bDescribe() e2bSandbox {
-	info, r := b.Info(), b.record()
+	info := b.Info()
+	_, life := b.Life()
 	out := e2bSandbox{
 		e2bIdentity: b.e2bIdentity(&info), State: b.e2bState(), Started: info.Created, DiskMB: info.Disk >> 20,
-		Ends: cmp.Or(r.Parked, r.Deadline, info.Created.Add(maxTimeout)), Metadata: r.Metadata, Volumes: r.Volumes,
+		Ends: cmp.Or(life.Parked, life.Deadline, info.Created.Add(api.MaxTimeout)), Metadata: info.Labels, Volumes: b.first.Volumes,
 	}
-	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = r.AutoResume, "kill"
-	if r.SuspendOnTimeout {
+	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = life.AutoResume, "kill"
+	if life.SuspendOnTimeout {
 		out.Lifecycle.OnTimeout = "pause"
 	}
-	if r.Retention != 0 {
-		if out.Retention = new(int64(r.Retention / time.Second)); !r.Parked.IsZero() {
-			out.Expires = new(r.due())
-		}
+	if life.Retention != 0 {
+		out.Retention = new(int64(life.Retention / time.Second))
+	}
+	if life.Retention != 0 && life.IsParked() {
+		out.Expires = new(life.Due())
 	}
 	return out
 }
 
-// seconds reads a length of time. E2B's zero means at once, where a record's means never.
+// seconds reads a length of time. E2B's zero means at once, where the engine's means never.
 func seconds(given *int64, fallback time.Duration) (time.Duration, error) {
 	if given == nil {
 		return fallback, nil
 	}
-	if *given < 0 || *given > int64(maxTimeout/time.Second) {
-		return 0, checkTimeout(-1)
+	if *given < 0 || *given > int64(api.MaxTimeout/time.Second) {
+		return 0, engine.CheckTimeout(-1)
 	}
 	return max(time.Duration(*given)*time.Second, 1), nil
 }
 
 func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	o := &order{
-		spec:   bulkhead.Spec{CPUs: in.CPUs, Memory: int64(in.MemoryMB) << 20},
-		record: record{Metadata: in.Metadata, SuspendOnTimeout: in.AutoPause, PublicPorts: !isFalse(in.Network.PublicTraffic)},
+		spec:   api.Spec{CPUs: in.CPUs, Memory: int64(in.MemoryMB) << 20, Labels: in.Metadata, SuspendOnTimeout: in.AutoPause},
+		record: record{PublicPorts: !isFalse(in.Network.PublicTraffic)},
 	}
-	o.record.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
+	o.spec.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
 	var badTimeout, badRetention, badEnv error
-	o.record.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)
-	o.record.Retention, badRetention = seconds(in.Retention, 0)
+	o.spec.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)
+	o.retention, badRetention = seconds(in.Retention, 0)
 	o.spec.Env, badEnv = envd.Environment(in.Env)
 	rules, badNetwork := s.translate(&in.Network.e2bEgress, in.Internet)
 	if err := cmp.Or(badTimeout, badRetention, badEnv, badNetwork, refuseOptions(
@@ -152,7 +157,8 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	template := cmp.Or(in.Template, defaultTemplate)
 	found, err := s.useTemplate(c.caller, o, template)
 	if !found && err == nil {
-		if o.spec.Image = template; !s.ceiling.allowsImage(c.caller, template) {
+		o.spec.Image = template
+		if !s.ceiling.allowsImage(c.caller, template) {
 			err = refuse(http.StatusNotFound, "%.200q is not a snapshot, a template, or an image in a registry that the operator allows", template)
 		}
 	}
@@ -183,8 +189,8 @@ func (b *sandbox) exists() error {
 }
 
 func (s *Server) e2bDescribe(c *call, _ *none) (e2bSandbox, error) {
-	out, rules := c.box.e2bDescribe(), policyText(c.box.Policy())
-	out.Network = &e2bNetwork{e2bEgress: e2bEgress{Allow: rules.Allow, Deny: rules.Deny}, PublicTraffic: new(c.box.record().PublicPorts)}
+	out, rules := c.box.e2bDescribe(), wire.Rules(c.box.Policy())
+	out.Network = &e2bNetwork{e2bEgress: e2bEgress{Allow: rules.Allow, Deny: rules.Deny}, PublicTraffic: new(c.box.first.PublicPorts)}
 	return out, c.box.exists()
 }
 
@@ -217,14 +223,14 @@ func (s *Server) e2bList(c *call, _ *none) ([]e2bSandbox, error) {
 	if text := query.Get("startedAfter"); text != "" && after.UnmarshalText([]byte(text)) != nil {
 		return nil, invalid("startedAfter is not an RFC 3339 time")
 	}
-	found, err := page(c, slices.DeleteFunc(s.owned(c.caller), func(b *sandbox) bool {
-		r := b.record()
+	found, err := page(c, slices.DeleteFunc(s.owned(c), func(b *sandbox) bool {
+		metadata, template := b.Info().Labels, b.first.Template
 		for name, want := range filter {
-			if value, ok := r.Metadata[name]; !ok || value != want {
+			if value, ok := metadata[name]; !ok || value != want {
 				return true
 			}
 		}
-		return !slices.Contains(states, b.e2bState()) || b.created.Before(after) || cmp.Or(query.Get("template"), r.Template) != r.Template
+		return !slices.Contains(states, b.e2bState()) || b.created.Before(after) || cmp.Or(query.Get("template"), template) != template
 	}), (*sandbox).position)
 	return convert(found, (*sandbox).e2bDescribe), err
 }
@@ -241,22 +247,14 @@ func (s *Server) e2bConnect(c *call, in *e2bConnect) (e2bAccess, error) {
 	if err := cmp.Or(err, b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)})); err != nil {
 		return e2bAccess{}, err
 	}
-	err = b.change(c.ctx, func() error {
-		parked := !b.record().Parked.IsZero()
-		if err := b.resume(c.ctx); err != nil {
-			return err
+	err = b.ResumeAnd(c.seenThrough(), func(wasParked bool, life *engine.Life, tenant *json.RawMessage) {
+		if !life.Deadline.IsZero() && (wasParked || time.Until(life.Deadline) < timeout) {
+			life.Grant(timeout)
 		}
-		b.touch(0)
-		r := b.record()
-		restart := !r.Deadline.IsZero() && (parked || time.Until(r.Deadline) < timeout)
-		if !restart && r.Seed != "" {
-			return nil
+		if r := decodeRecord(*tenant); r.Seed == "" {
+			r.Seed = rand.Text()
+			*tenant = r.encode()
 		}
-		return b.amend(c.ctx, func(r *record) {
-			if r.Seed = cmp.Or(r.Seed, rand.Text()); restart {
-				r.run(timeout)
-			}
-		})
 	})
 	return b.e2bAccess(), err
 }
@@ -273,13 +271,7 @@ func (s *Server) e2bSetTimeout(c *call, in *e2bTimeoutRequest) (none, error) {
 	if err := cmp.Or(err, c.box.exists()); err != nil {
 		return none{}, err
 	}
-	return none{}, c.box.change(c.ctx, func() error {
-		return c.box.amend(c.ctx, func(r *record) {
-			if r.Timeout = timeout; r.Parked.IsZero() {
-				r.run(timeout)
-			}
-		})
-	})
+	return none{}, c.box.Amend(c.ctx, func(life *engine.Life, _ *json.RawMessage) { life.Grant(timeout) })
 }
 
 type e2bRetentionRequest struct {
@@ -291,7 +283,7 @@ func (s *Server) e2bSetRetention(c *call, in *e2bRetentionRequest) (none, error)
 	if err := cmp.Or(err, c.box.exists()); err != nil {
 		return none{}, err
 	}
-	return none{}, c.box.change(c.ctx, func() error { return c.box.amend(c.ctx, func(r *record) { r.Retention = retention }) })
+	return none{}, c.box.Amend(c.ctx, func(life *engine.Life, _ *json.RawMessage) { life.Retention = retention })
 }
 
 type e2bPauseRequest struct {
@@ -304,16 +296,14 @@ func (s *Server) e2bPause(c *call, in *e2bPauseRequest) (none, error) {
 	if err := cmp.Or(b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)}, option{`"requireHealthyGuest"`, in.Healthy})); err != nil {
 		return none{}, err
 	}
-	return none{}, b.change(c.ctx, func() error {
-		already := !b.record().Parked.IsZero()
-		err := b.park(c.ctx, "asked")
-		if err == nil && already {
-			return refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())
-		} else if err != nil && s.describeError(err).Status == http.StatusConflict {
-			return refuse(http.StatusServiceUnavailable, "%v", err) // the SDKs take 409 for success
-		}
-		return err
-	})
+	parked, err := b.Suspend(c.seenThrough())
+	switch {
+	case err == nil && !parked:
+		err = refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())
+	case err != nil && s.describeError(err).Status == http.StatusConflict:
+		err = refuse(http.StatusServiceUnavailable, "%v", err) // the SDKs take 409 for success
+	}
+	return none{}, err
 }
 
 type e2bForkRequest struct {

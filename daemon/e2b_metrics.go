@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // maxSamples is how many of a sandbox's samples are kept.
@@ -39,8 +39,8 @@ func (s *Server) e2bMetrics(c *call, _ *none) ([]sample, error) {
 	if err := b.exists(); err != nil {
 		return nil, err
 	}
-	if b.State() == bulkhead.Running {
-		guest, err := b.GuestUsage(c.ctx)
+	if b.State() == api.Running {
+		guest, err := b.library.GuestUsage(c.ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -53,14 +53,15 @@ func (s *Server) e2bMetrics(c *call, _ *none) ([]sample, error) {
 }
 
 // addSample gives the processor's use since the last sample.
-func (b *sandbox) addSample(guest bulkhead.GuestUsage, cpu time.Duration) {
+func (b *sandbox) addSample(guest api.GuestUsage, cpu time.Duration) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	now, last := time.Now().UTC(), sample{Time: b.created}
 	if n := len(b.samples); n > 0 {
-		if last = b.samples[n-1]; cpu < last.cpu {
-			last.cpu = 0 // the count starts again at a resume
-		}
+		last = b.samples[n-1]
+	}
+	if cpu < last.cpu {
+		last.cpu = 0 // the count starts again at a resume
 	}
 	share := float64(cpu-last.cpu) / float64(max(now.Sub(last.Time), 1)) / float64(b.load.cpus)
 	b.samples = append(b.samples[max(len(b.samples)+1-maxSamples, 0):], sample{

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // allTraffic is how E2B spells every destination.
@@ -34,12 +34,12 @@ type e2bNetworkUpdate struct {
 
 // translate turns E2B's rules, in which all is allowed by default and an allow rule
 // wins, into Bulkhead's, in which nothing is and a deny rule wins. "All" is the ceiling.
-func (s *Server) translate(in *e2bEgress, internet *bool) (p client.Policy, err error) {
+func (s *Server) translate(in *e2bEgress, internet *bool) (p wire.Policy, err error) {
 	if len(in.Allow)+len(in.Deny) > maxE2BRules {
 		return p, invalid("allowOut and denyOut have at most %d entries together", maxE2BRules)
 	}
-	allow, badAllow := parseEach(in.Allow, policy.ParseAllow)
-	deny, badDeny := parseEach(in.Deny, policy.ParseDeny)
+	allow, badAllow := wire.ParseEach(in.Allow, policy.ParseAllow)
+	deny, badDeny := wire.ParseEach(in.Deny, policy.ParseDeny)
 	if err := cmp.Or(badAllow, badDeny); err != nil {
 		return p, err
 	}

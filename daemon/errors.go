@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/http"
+	"slices"
 	"syscall"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
 // The values of error_code. The first two are E2B's.
@@ -20,14 +23,36 @@ const (
 	reasonRate     = client.ReasonRate
 )
 
-func refuse(status int, format string, args ...any) *client.Error {
-	return &client.Error{Status: status, Message: fmt.Sprintf(format, args...)}
+// impliedCauses are for a refusal that has only a status.
+var impliedCauses = map[int]error{
+	http.StatusBadRequest: api.ErrInvalid, http.StatusUnauthorized: fs.ErrPermission, http.StatusForbidden: fs.ErrPermission,
+	http.StatusNotFound: api.ErrNotFound, http.StatusRequestEntityTooLarge: api.ErrLimit, http.StatusTooManyRequests: api.ErrLimit,
+	http.StatusNotImplemented: errors.ErrUnsupported,
 }
 
-func because(reason string, failure *client.Error) error {
+func refuse(status int, format string, args ...any) *client.Error {
+	return causedBy(impliedCauses[status], status, fmt.Sprintf(format, args...))
+}
+
+// causedBy lets a client's [errors.Is] find what it would in cause, which may be nil.
+func causedBy(cause error, status int, message string) *client.Error {
+	failure := &client.Error{Status: status}
+	if cause != nil {
+		failure.Failure = *api.Describe(cause)
+	}
+	failure.Message = message
+	return failure
+}
+
+func because(reason string, failure *client.Error) *client.Error {
 	failure.Reason = reason
 	return failure
 }
+
+var (
+	errOperatorOnly = refuse(http.StatusForbidden, "only the operator may do that, on the daemon's socket")
+	errStopping     = refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+)
 
 func invalid(format string, args ...any) error { return refuse(http.StatusBadRequest, format, args...) }
 
@@ -53,52 +78,88 @@ func refuseOptions(options ...option) error {
 
 func isFalse(flag *bool) bool { return flag != nil && !*flag }
 
-var statuses = []struct {
+// In a statusTable the first row that has a cause counts.
+type statusTable []struct {
 	status int
 	causes []error
-}{
-	{http.StatusBadRequest, []error{bulkhead.ErrInvalid, bulkhead.ErrImageName, bulkhead.ErrImagePlatform, bulkhead.ErrImageLimit}},
-	{http.StatusNotFound, []error{bulkhead.ErrNotFound, bulkhead.ErrImageNotFound, bulkhead.ErrClosed}},
-	{http.StatusConflict, []error{
-		bulkhead.ErrState, bulkhead.ErrExists, bulkhead.ErrInUse, bulkhead.ErrImageInUse, bulkhead.ErrWritableVolume, bulkhead.ErrStale, bulkhead.ErrCPU,
-		bulkhead.ErrRootChanged, errors.ErrUnsupported,
-	}},
-	{http.StatusTooManyRequests, []error{bulkhead.ErrLimit}},
-	{http.StatusGatewayTimeout, []error{bulkhead.ErrUnresponsive}},
-	{http.StatusServiceUnavailable, []error{bulkhead.ErrHost, context.Canceled}},
 }
 
-// describeError words a failure for the caller.
+func (t statusTable) of(err error, fallback int) int {
+	for _, row := range t {
+		if slices.ContainsFunc(row.causes, func(cause error) bool { return errors.Is(err, cause) }) {
+			return row.status
+		}
+	}
+	return fallback
+}
+
+var statuses = statusTable{
+	{http.StatusBadRequest, []error{api.ErrInvalid, api.ErrImageName, api.ErrImagePlatform, api.ErrImageLimit, api.ErrImageDigest, api.ErrImageTruncated}},
+	{http.StatusNotFound, []error{api.ErrImageDenied, api.ErrNotFound, api.ErrImageNotFound, api.ErrClosed}},
+	{http.StatusConflict, []error{
+		api.ErrState, api.ErrExists, api.ErrInUse, api.ErrImageInUse, api.ErrWritableVolume, api.ErrStale, api.ErrCPU,
+		api.ErrRootChanged, errors.ErrUnsupported,
+	}},
+	{http.StatusTooManyRequests, []error{api.ErrLimit}},
+	{http.StatusGatewayTimeout, []error{api.ErrUnresponsive, context.DeadlineExceeded}},
+	{http.StatusServiceUnavailable, []error{api.ErrHost, api.ErrDraining, context.Canceled}},
+}
+
+// describeError gives a failure its status.
 func (s *Server) describeError(err error) *client.Error {
 	if failure, ok := errors.AsType[*client.Error](err); ok {
 		return failure
 	}
-	failure := &client.Error{Status: http.StatusInternalServerError, Message: err.Error()}
 	if large, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return refuse(http.StatusRequestEntityTooLarge, "the request is over %d bytes", large.Limit)
 	}
 	if known, ok := errors.AsType[*rpc.Error](err); ok {
-		failure.Status = known.Code.Status()
-		return failure
+		return refuse(known.Code.Status(), "%v", err)
 	}
-	if errors.Is(err, bulkhead.ErrClosed) && s.stopping.Err() != nil {
-		return refuse(http.StatusServiceUnavailable, "the daemon is stopping")
+	if errors.Is(err, api.ErrClosed) && s.stopping.Err() != nil {
+		return errStopping
 	}
-	if errors.Is(err, bulkhead.ErrFull) {
-		return &client.Error{Status: http.StatusServiceUnavailable, Message: err.Error(), Reason: reasonFull}
+	if errors.Is(err, api.ErrFull) {
+		return because(reasonFull, causedBy(err, http.StatusServiceUnavailable, err.Error()))
 	}
 	for _, full := range []error{syscall.ENOSPC, syscall.EDQUOT, syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE} {
 		if errors.Is(err, full) {
-			return &client.Error{Status: http.StatusServiceUnavailable, Message: "the host is full: " + full.Error(), Reason: reasonFull}
+			return because(reasonFull, causedBy(err, http.StatusServiceUnavailable, "the host is full: "+full.Error()))
 		}
 	}
-	for _, row := range statuses {
-		for _, cause := range row.causes {
-			if errors.Is(err, cause) {
-				failure.Status = row.status
-				return failure
-			}
-		}
+	return causedBy(err, statuses.of(err, http.StatusInternalServerError), err.Error())
+}
+
+// tell words a failure for the caller. That of an internal one may name the host's paths.
+func (s *Server) tell(c *call, err error) *client.Error {
+	failure := *s.describeError(err)
+	if failure.Status == http.StatusInternalServerError && (!c.operator || c.r.Context().Value(operatorKey{}) != true) {
+		failure.Message = "the daemon failed, and its log says why"
 	}
-	return failure
+	return &failure
+}
+
+var guestStatuses = statusTable{
+	{http.StatusBadRequest, []error{api.ErrCommandNotFound, api.ErrCannotRun}},
+	{http.StatusNotFound, []error{fs.ErrNotExist, api.ErrNotFound}},
+	{http.StatusConflict, []error{fs.ErrExist}},
+	{http.StatusForbidden, []error{fs.ErrPermission, syscall.EROFS}},
+	{http.StatusInsufficientStorage, []error{syscall.ENOSPC}},
+}
+
+// blameGuest keeps what a guest refused, or died of, from being taken for the host's failure.
+func (b *sandbox) blameGuest(err error) error {
+	file, isFile := errors.AsType[*fs.PathError](err)
+	switch {
+	case errors.As(err, new(*protocol.Error)), errors.Is(err, fs.ErrInvalid), isFile && isErrno(file.Err):
+		return causedBy(err, guestStatuses.of(err, http.StatusBadRequest), err.Error())
+	case err != nil && b.State() == api.Ended:
+		return causedBy(err, http.StatusConflict, err.Error())
+	}
+	return err
+}
+
+func isErrno(err error) bool {
+	_, ok := err.(syscall.Errno) //nolint:errorlint // only a guest's comes bare
+	return ok
 }

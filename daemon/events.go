@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 )
 
@@ -73,26 +73,26 @@ func (e *events) unsubscribe(r *reader) {
 	delete(e.readers, r)
 }
 
-func (b *sandbox) announce(kind, detail string) {
+func (b *sandbox) announce(n api.Notice) {
 	s := b.server
-	s.meters.events.WithLabelValues(kind).Inc()
-	s.log.Info("sandbox "+kind, "sandbox", b.ID(), "key", b.owner, "detail", detail)
-	s.events.publish(b.owner, &client.Event{Time: time.Now().UTC(), Kind: kind, Sandbox: b.ID(), Detail: detail})
+	s.meters.events.WithLabelValues(string(n.Kind)).Inc()
+	s.log.Info("sandbox "+string(n.Kind), "sandbox", b.ID(), "key", b.owner, "detail", n.Detail)
+	s.events.publish(b.owner, &client.Event{Notice: n})
 }
 
-func (s *Server) publishNetwork(e bulkhead.Event) {
+func (s *Server) publishNetwork(e api.Event) {
 	owner := "" // until a new sandbox is listed, only the operator hears of it
 	if b := s.lookup(e.Sandbox); b != nil {
 		owner = b.owner
 	}
 	s.meters.countNetwork(e.Allowed)
-	s.events.publish(owner, &client.Event{Time: e.Time, Kind: "network", Sandbox: e.Sandbox, Network: e})
+	s.events.publish(owner, &client.Event{Notice: api.Notice{Time: e.Time, Kind: client.EventNetwork, Sandbox: e.Sandbox}, Network: &e})
 }
 
 func (s *Server) followEvents(c *call) error {
 	id := c.r.URL.Query().Get("sandbox")
 	if id != "" {
-		if _, err := s.find(c.caller, id); err != nil {
+		if _, err := s.find(c, id); err != nil {
 			return err
 		}
 	}
@@ -112,7 +112,7 @@ func (s *Server) followEvents(c *call) error {
 		select {
 		case event, open := <-r.unread:
 			if !open {
-				return lines.Encode(client.Event{Time: time.Now().UTC(), Kind: "overflow"})
+				return lines.Encode(api.Notice{Time: time.Now().UTC(), Kind: client.EventOverflow})
 			}
 			if err := lines.Encode(event); err != nil {
 				return err

@@ -1,13 +1,16 @@
 package daemon
 
 import (
+	"cmp"
+	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"strconv"
 	"strings"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
 )
 
@@ -33,15 +36,15 @@ func hostName(address string) string {
 }
 
 // gone is E2B's answer for a sandbox that is not running.
-func gone(why string) error { return refuse(http.StatusBadGateway, "%s", envd.Gone(why)) }
+func gone(why error) error { return causedBy(why, http.StatusBadGateway, envd.Gone(why.Error())) }
 
 // searchForStranger is search, with a limit on how often the stores are asked.
-func (s *Server) searchForStranger(id string) (b *sandbox, err error) {
+func (s *Server) searchForStranger(ctx context.Context, id string) (b *sandbox, err error) {
 	if b = s.lookup(id); b == nil && s.searches.Allow() {
-		b, err = s.search(id)
+		b, err = s.search(ctx, id)
 	}
 	if err == nil && b == nil {
-		err = gone(missing("sandbox", id).Error())
+		err = gone(missing("sandbox", id))
 	}
 	return b, err
 }
@@ -52,16 +55,16 @@ func (s *Server) identifyForGuest(c *call) (err error) {
 	token, signature := c.r.Header.Get(headerToken), c.r.URL.Query().Has("signature")
 	if token == "" && !signature {
 		if c.caller, err = s.identify(c.r); err == nil {
-			c.box, err = s.find(c.caller, id)
+			c.box, err = s.find(c, id)
 		}
 		if err != nil && s.describeError(err).Status == http.StatusNotFound {
-			return gone(err.Error())
+			return gone(err)
 		}
 		return err
 	}
 	var candidates []*sandbox
 	if id != "" {
-		b, err := s.searchForStranger(id)
+		b, err := s.searchForStranger(c.ctx, id)
 		if err != nil {
 			return err
 		}
@@ -85,26 +88,28 @@ func (s *Server) identifyForGuest(c *call) (err error) {
 	return errStranger
 }
 
-// wake is use, for a call that needs a running guest or, if it is patient, a paused one.
+// wake is Use, for a call that needs a running guest or, if it is patient, a paused one.
 func (s *Server) wake(c *call, patient bool) (end func(), err error) {
-	if end, err = c.box.use(c.ctx, c.box.record().AutoResume); err == nil {
-		if state := c.box.State(); state != bulkhead.Running && (state != bulkhead.Paused || !patient) {
-			end()
-			return nil, gone(errors.Join(c.box.Err(), errors.New("sandbox "+c.box.ID()+" is "+string(state))).Error())
+	end, err = c.box.Use(c.ctx)
+	if err != nil {
+		if status := s.describeError(err).Status; status == http.StatusConflict || status == http.StatusNotFound {
+			err = gone(err)
 		}
+		return nil, err
+	}
+	state := c.box.State()
+	if state == api.Running || state == api.Paused && patient {
 		return end, nil
 	}
-	if status := s.describeError(err).Status; status == http.StatusConflict || status == http.StatusNotFound {
-		err = gone(err.Error())
-	}
-	return nil, err
+	end()
+	return nil, gone(fmt.Errorf("sandbox %s is %s: %w", c.box.ID(), state, cmp.Or(c.box.Err(), api.ErrState)))
 }
 
 func (s *Server) serveGuest(c *call, route envd.Route) error {
 	r, end := s.untilStop(c.r)
 	defer end()
 	if route.WaitsOutPause() {
-		if err := c.box.WaitResumed(r.Context()); err != nil {
+		if err := c.box.Await(r.Context(), func(state api.State) bool { return state != api.Paused }); err != nil {
 			return err
 		}
 	}
@@ -119,7 +124,7 @@ func (s *Server) serveGuest(c *call, route envd.Route) error {
 // guestHealth wakes nothing, and does not count as use.
 func (s *Server) guestHealth(c *call) error {
 	if c.box.e2bState() != e2bRunning {
-		return gone("it is " + string(c.box.State()))
+		return gone(errors.New("it is " + string(c.box.State())))
 	}
 	c.w.WriteHeader(http.StatusNoContent)
 	return nil

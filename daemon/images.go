@@ -6,9 +6,10 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // All keys share one store of images, but each has only those that it could have pulled by
@@ -16,7 +17,7 @@ import (
 
 // obtainImage is the one way from a key and a name to an image. It pulls if the key does
 // not have the image yet, or with refresh.
-func (s *Server) obtainImage(c *call, name string, refresh bool) (found bulkhead.ImageInfo, err error) {
+func (s *Server) obtainImage(c *call, name string, refresh bool) (found api.ImageInfo, err error) {
 	if err := s.ceiling.checkImage(c.caller, name); err != nil {
 		return found, err
 	}
@@ -40,8 +41,9 @@ func (s *Server) obtainImage(c *call, name string, refresh bool) (found bulkhead
 	switch {
 	case !c.Grants(name):
 		found, err = s.engine.PullPublicImage(c.ctx, name, nil)
-		if errors.Is(err, image.ErrDenied) || errors.Is(err, bulkhead.ErrImageNotFound) {
-			err = refuse(http.StatusNotFound, "no public image %q was found, and the operator has not granted the key a private one", name)
+		if errors.Is(err, image.ErrDenied) || errors.Is(err, api.ErrImageNotFound) {
+			err = causedBy(api.ErrImageNotFound, http.StatusNotFound,
+				fmt.Sprintf("no public image %q was found, and the operator has not granted the key a private one", name))
 		}
 	case absent != nil || refresh:
 		found, err = s.engine.PullImage(c.ctx, name, nil)
@@ -58,7 +60,7 @@ func (s *Server) obtainImage(c *call, name string, refresh bool) (found bulkhead
 }
 
 // hasImage goes by the digest too, since a public name can come to stand for a private image.
-func hasImage(held map[string]string, image *bulkhead.ImageInfo) bool {
+func hasImage(held map[string]string, image *api.ImageInfo) bool {
 	return held[image.Name] == image.Digest
 }
 
@@ -71,24 +73,23 @@ func (s *Server) admitImage(c *call, name string) error {
 	return err
 }
 
-func describeImage(image bulkhead.ImageInfo) client.Image {
-	return client.Image{Name: image.Name, Digest: image.Digest, Size: image.Size}
-}
-
-type pullRequest struct {
-	Name string `json:"name"`
-}
-
-func (s *Server) pullImage(c *call, in *pullRequest) (client.Image, error) {
+func (s *Server) pullImage(c *call, in *wire.Name) (api.ImageInfo, error) {
 	if c.operator {
-		image, err := s.engine.PullImage(c.ctx, in.Name, nil)
-		return describeImage(image), err
+		return s.engine.PullImage(c.ctx, in.Name, nil)
 	}
-	image, err := s.obtainImage(c, in.Name, true)
-	return describeImage(image), err
+	return s.obtainImage(c, in.Name, true)
 }
 
-func (s *Server) images() []bulkhead.ImageInfo {
+func (s *Server) importImage(c *call) error {
+	defer s.countStored()
+	info, err := s.engine.ImportStream(c.ctx, c.r.Body, c.r.PathValue("name"))
+	if err == nil {
+		envd.WriteJSON(c.w, http.StatusCreated, info)
+	}
+	return err
+}
+
+func (s *Server) images() []api.ImageInfo {
 	all, err := s.engine.Images()
 	if err != nil {
 		s.log.Error("some images cannot be read", "error", err)
@@ -96,20 +97,17 @@ func (s *Server) images() []bulkhead.ImageInfo {
 	return all
 }
 
-func (s *Server) listImages(c *call, _ *none) ([]client.Image, error) {
+func (s *Server) listImages(c *call, _ *none) ([]api.ImageInfo, error) {
 	if c.operator {
-		return convert(s.images(), describeImage), nil
+		return s.images(), nil
 	}
 	held, err := s.keys.Images(c.Name)
-	return convert(slices.DeleteFunc(s.images(), func(image bulkhead.ImageInfo) bool {
+	return slices.DeleteFunc(s.images(), func(image api.ImageInfo) bool {
 		return !s.ceiling.allowsImage(c.caller, image.Name) || !c.Grants(image.Name) && !hasImage(held, &image)
-	}), describeImage), err
+	}), err
 }
 
 func (s *Server) removeImage(c *call, _ *none) (none, error) {
-	if !c.operator {
-		return none{}, errOperatorOnly
-	}
 	defer s.countStored()
 	return none{}, s.engine.RemoveImage(c.r.PathValue("name"))
 }

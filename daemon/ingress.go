@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"net/http"
@@ -10,7 +11,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // maxGuestHeaderBytes bounds the head of a guest's response.
@@ -25,10 +26,10 @@ func portAddress(port string) (string, error) {
 
 // portClosed has the words that the SDKs look for.
 func portClosed(port string, err error) error {
-	if errors.Is(err, bulkhead.ErrLimit) {
+	if errors.Is(err, api.ErrLimit) {
 		return refuse(http.StatusTooManyRequests, "%v", err)
 	}
-	return refuse(http.StatusBadGateway, "the sandbox is running but the port is not open: %s: %.200v", port, err)
+	return causedBy(err, http.StatusBadGateway, fmt.Sprintf("the sandbox is running but the port is not open: %s: %.200v", port, err))
 }
 
 // ingress passes an HTTP request, or a WebSocket, to a guest's port.
@@ -37,12 +38,12 @@ func (s *Server) ingress(c *call, id, port string) error {
 	if err != nil {
 		return err
 	}
-	b, err := s.searchForStranger(id)
+	b, err := s.searchForStranger(c.ctx, id)
 	if err != nil {
 		return err
 	}
 	who, unknown := s.identify(c.r)
-	if !b.record().PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.currentToken(forPorts)) && (unknown != nil || !who.owns(b.owner)) {
+	if !b.first.PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.currentToken(forPorts)) && (unknown != nil || !who.owns(b.owner)) {
 		return errStranger
 	}
 	if c.caller, err = s.ownerOf(b); err != nil {
@@ -78,7 +79,7 @@ func (s *Server) ingress(c *call, id, port string) error {
 			}
 		},
 		// A connection that was kept would not survive a suspension.
-		Transport:     &http.Transport{DialContext: b.DialContext, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxGuestHeaderBytes},
+		Transport:     &http.Transport{DialContext: b.library.DialContext, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxGuestHeaderBytes},
 		FlushInterval: -1,
 		ErrorHandler:  func(_ http.ResponseWriter, _ *http.Request, failure error) { err = portClosed(port, failure) },
 		ErrorLog:      log.New(io.Discard, "", 0), // or a guest could fill the log
@@ -104,7 +105,7 @@ func (s *Server) tunnel(c *call) error {
 		return err
 	}
 	defer done()
-	guest, err := c.box.DialContext(c.ctx, "tcp", address)
+	guest, err := c.box.library.DialContext(c.ctx, "tcp", address)
 	if err != nil {
 		return portClosed(port, err)
 	}

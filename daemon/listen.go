@@ -8,6 +8,9 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"os/user"
+	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 )
@@ -35,6 +38,26 @@ func ListenUnix(path string) (net.Listener, error) {
 		return errors.Join(closed, err)
 	}}
 	return config.Listen(context.Background(), "unix", path)
+}
+
+// ShareSocket lets the members of a group, given by name or number, open a socket that
+// ListenUnix has just made.
+func ShareSocket(path, group string) error {
+	if strings.Trim(group, "0123456789") != "" {
+		found, err := user.LookupGroup(group)
+		if err != nil {
+			return err
+		}
+		group = found.Gid
+	}
+	gid, err := strconv.ParseUint(group, 10, 31)
+	if err != nil {
+		return fmt.Errorf("%.40q is not a group", group)
+	}
+	if err := os.Lchown(path, -1, int(gid)); err != nil {
+		return err
+	}
+	return os.Chmod(path, 0o660)
 }
 
 // ListenTCP listens with TLS, if there is a certificate. Without one it refuses any

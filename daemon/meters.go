@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // meters are the Prometheus metrics. No label takes its value from a request.
@@ -62,11 +62,12 @@ func (c census) Collect(metrics chan<- prometheus.Metric) {
 	gauge := func(name, help string, value int64, labels prometheus.Labels) {
 		metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc("bulkhead_"+name, help, nil, labels), prometheus.GaugeValue, float64(value))
 	}
-	counts := map[bulkhead.State]int64{}
+	counts := map[api.State]int64{}
 	var promised, used, held int64
 	for _, b := range c.all() {
 		state := b.State()
-		if counts[state]++; state == bulkhead.Running || state == bulkhead.Paused {
+		counts[state]++
+		if state == api.Running || state == api.Paused {
 			usage, _ := b.Usage() // there is none without cgroups
 			promised, used = promised+b.load.memory, used+int64(usage.Memory)
 			if b.Info().Held {
@@ -74,13 +75,13 @@ func (c census) Collect(metrics chan<- prometheus.Metric) {
 			}
 		}
 	}
-	for _, state := range []bulkhead.State{bulkhead.Running, bulkhead.Paused, bulkhead.Suspended, bulkhead.Ended} {
+	for _, state := range []api.State{api.Running, api.Paused, api.Suspended, api.Ended} {
 		gauge("sandboxes", "Sandboxes in each state.", counts[state], prometheus.Labels{"state": string(state)})
 	}
 	gauge("sandboxes_held", "Sandboxes that wait for room on the host's disk.", held, nil)
-	gauge("sandboxes_limit", "The most that may be running or paused.", c.config.MaxSandboxes, nil)
+	gauge("sandboxes_limit", "The most that may be running or paused.", c.config.Engine.MaxSandboxes, nil)
 	gauge("guest_memory_bytes", "The memory of the guests that are running or paused.", promised, nil)
-	gauge("guest_memory_limit_bytes", "The most that it may be.", c.config.MaxMemory, nil)
+	gauge("guest_memory_limit_bytes", "The most that it may be.", c.config.Engine.MaxMemory, nil)
 	gauge("host_memory_bytes", "The host memory that their cgroups are charged for.", used, nil)
 }
 
@@ -93,12 +94,7 @@ func (s *Server) Monitor() http.Handler {
 	return mux
 }
 
-var errOperatorOnly = refuse(http.StatusForbidden, "only the operator may do that, on the daemon's socket")
-
 func (s *Server) serveMetrics(c *call) error {
-	if !c.operator {
-		return errOperatorOnly
-	}
 	s.meters.handler.ServeHTTP(c.w, c.r)
 	return nil
 }

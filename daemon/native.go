@@ -2,42 +2,34 @@ package daemon
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"net/http"
 
-	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
-func (b *sandbox) describe() client.Sandbox {
-	info, r := b.Info(), b.record()
-	described := client.Sandbox{
-		ID: info.ID, State: string(info.State), Owner: b.owner, Created: info.Created, Deadline: r.due(), Template: b.template(&info),
-		CPUs: info.CPUs, CPUModel: info.CPUModel, Memory: info.Memory, Disk: info.Disk, Network: info.Network, Labels: r.Metadata, PortToken: b.currentToken(forPorts),
-		Held: info.Held, MissingSecrets: info.MissingSecrets,
-	}
-	if info.State == bulkhead.Ended {
+func (c caller) describe(b *sandbox) client.Sandbox {
+	info := b.Info()
+	described := client.Sandbox{Info: info, Owner: b.owner, Template: b.template(&info), PortToken: b.currentToken(forPorts)}
+	if info.State == api.Ended {
 		described.Error = fmt.Sprint(b.Err())
+	}
+	if !c.operator {
+		described.PID, described.Image, described.Snapshot = 0, "", ""
 	}
 	return described
 }
 
-func (b *sandbox) template(info *bulkhead.Info) string {
-	return cmp.Or(b.record().Template, info.Snapshot, info.Image, defaultTemplate)
+func (b *sandbox) template(info *api.Info) string {
+	return cmp.Or(b.first.Template, info.Snapshot, info.Image, defaultTemplate)
 }
 
-func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, err error) {
-	o := &order{
-		spec: bulkhead.Spec{
-			Image: in.Image, RootFS: in.RootFS, Cold: in.Cold, CPUs: in.CPUs, CPUModel: in.CPUModel, Memory: in.Memory, Disk: in.Disk,
-			Limits: bulkhead.Limits(in.Limits), Env: in.Env, User: in.User, Dir: in.Dir,
-		},
-		record: record{
-			Template: cmp.Or(in.Image, in.RootFS), Metadata: in.Labels, Timeout: in.Timeout,
-			SuspendOnTimeout: in.SuspendOnTimeout, AutoResume: in.AutoResume, PublicPorts: in.PublicPorts,
-		},
-	}
+func (s *Server) createSandbox(c *call, in *wire.Spec) (out client.Sandbox, err error) {
+	o := &order{spec: in.Spec, record: record{Template: cmp.Or(in.Image, in.RootFS), PublicPorts: in.PublicPorts}}
+	// Names are the caller's, until they are looked up.
+	o.spec.Snapshot, o.spec.Volumes, o.spec.PublicPorts = "", nil, false
 	switch {
 	case in.RootFS != "" && !c.operator:
 		err = refuse(http.StatusForbidden, "a key cannot name a path on the host")
@@ -55,7 +47,7 @@ func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, er
 		err = cmp.Or(err, s.mount(c.caller, o, m.Volume, m.Path, m.ReadOnly))
 	}
 	if in.Policy == nil && o.spec.Snapshot != "" && !o.noNetwork && !c.operator {
-		in.Policy = &client.Policy{} // the snapshot's own may be over the ceiling
+		in.Policy = &wire.Policy{} // the snapshot's own may be over the ceiling
 	}
 	if in.Policy != nil && err == nil {
 		o.spec.Policy, err = s.ceiling.policy(c.caller, *in.Policy)
@@ -67,89 +59,67 @@ func (s *Server) createSandbox(c *call, in *client.Spec) (out client.Sandbox, er
 	if err != nil {
 		return out, err
 	}
-	return b.describe(), nil
+	return c.describe(b), nil
 }
 
 func (s *Server) listSandboxes(c *call, _ *none) ([]client.Sandbox, error) {
-	return convert(s.owned(c.caller), (*sandbox).describe), nil
+	return convert(s.owned(c), c.describe), nil
 }
 
 func (s *Server) describeSandbox(c *call, _ *none) (client.Sandbox, error) {
-	return c.box.describe(), nil
+	return c.describe(c.box), nil
 }
 
-func (s *Server) readConsole(c *call, _ *none) (client.Console, error) {
+func (s *Server) readConsole(c *call, _ *none) (wire.Console, error) {
 	text, err := c.box.Console()
-	return client.Console{Text: text}, err
+	return wire.Console{Text: text}, err
 }
 
 func (s *Server) readStats(c *call, _ *none) (client.Stats, error) {
 	devices, err := c.box.Devices()
-	return client.Stats{Devices: convert(devices, func(d bulkhead.Device) client.Device { return client.Device(d) })}, err
+	return client.Stats{Devices: devices}, err
 }
 
 func (s *Server) removeSandbox(c *call, _ *none) (none, error) {
-	return none{}, c.box.remove("asked")
+	return none{}, c.box.Remove(c.seenThrough())
 }
 
-func (s *Server) pauseSandbox(c *call, _ *none) (none, error) {
-	return none{}, c.box.change(c.ctx, func() error {
-		if c.box.State() == bulkhead.Paused {
-			return nil
-		}
-		err := c.box.Pause(c.ctx)
-		if err == nil {
-			c.box.announce("paused", "")
-		}
-		return err
-	})
-}
+func (s *Server) pauseSandbox(c *call, _ *none) (none, error) { return none{}, c.box.Pause(c.ctx) }
 
 func (s *Server) suspendSandbox(c *call, _ *none) (none, error) {
-	return none{}, c.box.change(c.ctx, func() error { return c.box.park(c.ctx, "asked") })
+	_, err := c.box.Suspend(c.seenThrough())
+	return none{}, err
 }
 
 func (s *Server) resumeSandbox(c *call, _ *none) (none, error) {
-	return none{}, c.box.change(c.ctx, func() error { return c.box.resume(c.ctx) })
+	return none{}, c.box.Resume(c.seenThrough())
 }
 
-type forkRequest struct {
-	Count int `json:"count"`
+func (s *Server) restartSandbox(c *call, _ *none) (none, error) {
+	return none{}, c.box.Restart(c.seenThrough())
 }
 
-func (s *Server) forkSandbox(c *call, in *forkRequest) ([]client.Sandbox, error) {
-	forks, err := s.fork(c, in.Count, c.box.record().Timeout)
-	return convert(forks, (*sandbox).describe), err
+func (s *Server) forkSandbox(c *call, in *wire.Fork) ([]client.Sandbox, error) {
+	forks, err := s.fork(c, in.Count, 0)
+	return convert(forks, c.describe), err
 }
 
-type rollbackRequest struct {
-	Snapshot string `json:"snapshot"`
-}
-
-func (s *Server) rollBack(c *call, in *rollbackRequest) (none, error) {
+func (s *Server) rollBack(c *call, in *wire.Rollback) (none, error) {
 	snapshot, err := s.snapshot(c.caller, in.Snapshot)
 	if err != nil {
 		return none{}, err
 	}
-	return none{}, c.box.replace(c.ctx, "rolled_back", in.Snapshot, func() error { return c.box.Rollback(c.ctx, snapshot.Name) })
+	return none{}, c.box.Rollback(c.ctx, snapshot.Name)
 }
 
-func (s *Server) restartSandbox(c *call, _ *none) (none, error) {
-	// A client that gives up must not leave it ended.
-	return none{}, c.box.replace(c.ctx, "restarted", "", func() error { return c.box.Restart(context.WithoutCancel(c.ctx)) })
+func (s *Server) getPolicy(c *call, _ *none) (wire.Policy, error) {
+	return wire.Rules(c.box.Policy()), nil
 }
 
-func (s *Server) getPolicy(c *call, _ *none) (client.Policy, error) {
-	return policyText(c.box.Policy()), nil
-}
-
-func (s *Server) setPolicy(c *call, in *client.Policy) (none, error) {
+func (s *Server) setPolicy(c *call, in *wire.Policy) (none, error) {
 	p, err := s.ceiling.policy(c.caller, *in)
-	if err == nil {
-		err = c.box.change(c.ctx, func() error { return c.box.SetPolicy(c.ctx, *p) })
+	if err != nil {
+		return none{}, err
 	}
-	if err == nil {
-		c.box.announce("policy_set", "")
-	}
-	return none{}, err
+	return none{}, c.box.SetPolicy(c.ctx, *p)
 }

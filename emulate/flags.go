@@ -6,6 +6,8 @@ import (
 	"io"
 	"strconv"
 	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/size"
 )
 
 // Usage is the command's help.
@@ -52,7 +54,7 @@ func ParseArgs(args []string) (Options, error) {
 		return nil
 	})
 	flags.Func("memory", "", func(value string) (err error) {
-		opts.Memory, err = parseSize(value)
+		opts.Memory, err = size.Parse(value)
 		return err
 	})
 	flags.Func("share", "", func(dir string) error {
@@ -77,15 +79,4 @@ func notEmpty(value, kind string) error {
 		return errors.New("want a " + kind)
 	}
 	return nil
-}
-
-func parseSize(text string) (int64, error) {
-	for unit, shift := range map[string]int{"M": 20, "MIB": 20, "G": 30, "GIB": 30} {
-		if digits, ok := strings.CutSuffix(strings.ToUpper(text), unit); ok {
-			if n, err := strconv.ParseUint(digits, 10, 32); err == nil && n > 0 {
-				return int64(n) << shift, nil
-			}
-		}
-	}
-	return 0, errors.New("want a size such as 512M or 4G")
 }

@@ -32,7 +32,7 @@ func TestBadCommandLinesAreRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		"--":                        "no command",
 		"--nope x":                  "not defined",
-		"--memory 4096 x":           "such as 512M",
+		"--memory 4096 x":           "from 512M to 512G",
 		"--memory 0G x":             "such as 512M",
 		"--memory 99999999999G x":   "such as 512M",
 		"--memory 511M x":           "from 512M to 512G",

@@ -37,6 +37,17 @@ type Arg struct {
 	Values []uint64
 }
 
+// Allow makes a rule.
+func Allow(name string, number uintptr, reason string, args ...Arg) Rule {
+	return Rule{Name: name, Number: number, Args: args, Reason: reason}
+}
+
+// Is pins an argument to a list of values.
+func Is(index int, values ...uint64) Arg { return Arg{Index: index, Values: values} }
+
+// Only pins an argument to any combination of bits.
+func Only(index int, bits uint64) Arg { return Arg{Index: index, Mask: ^bits, Values: []uint64{0}} }
+
 func (a Arg) mask() uint64 {
 	if a.Mask == 0 {
 		return math.MaxUint64

@@ -1,6 +1,7 @@
 package jailer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -29,6 +30,12 @@ const (
 
 // ErrNoFreeID is the cause when every number of a range is in use.
 var ErrNoFreeID = errors.New("no user id is free")
+
+// Contains reports whether id lies in the range.
+func (r IDRange) Contains(id uint32) bool {
+	r = cmp.Or(r, IDRange{defaultFirstID, defaultIDCount})
+	return id >= r.First && id-r.First < r.Count
+}
 
 // ID is a number reserved for one jail.
 type ID struct {

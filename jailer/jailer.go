@@ -52,6 +52,9 @@ type Config struct {
 	// NetNS is the network namespace to join, which may not be the caller's.
 	// Nil makes a new, empty one.
 	NetNS *os.File
+	// SharedNetwork leaves it in the caller's network namespace, in place of NetNS. It can
+	// then reach whatever the caller can, as far as its filter lets it make sockets.
+	SharedNetwork bool
 	// Limits are the resource limits.
 	Limits Limits
 	// Outlive lets the process go on after the caller has ended.
@@ -127,6 +130,8 @@ func (c *Config) check() error {
 		err = errors.New("no program is named")
 	case c.UID == 0 || c.GID == 0 || c.UID > math.MaxInt32 || c.GID > math.MaxInt32:
 		err = fmt.Errorf("user %d and group %d must be from 1 to %d; take them from AcquireID", c.UID, c.GID, math.MaxInt32)
+	case c.SharedNetwork && c.NetNS != nil:
+		err = errors.New("both NetNS and SharedNetwork are set")
 	case uint64(3+len(c.Files)) > c.Limits.OpenFiles:
 		err = fmt.Errorf("%d descriptors exceed the limit of %d; raise Limits.OpenFiles", 3+len(c.Files), c.Limits.OpenFiles)
 	}
@@ -248,7 +253,7 @@ func (c *Config) attributes(fds []uintptr) *syscall.ProcAttr {
 			sys.Cloneflags |= ns.flag
 		}
 	}
-	if c.NetNS != nil {
+	if c.NetNS != nil || c.SharedNetwork {
 		sys.Cloneflags &^= unix.CLONE_NEWNET
 	}
 	if c.Cgroup != nil {

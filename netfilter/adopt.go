@@ -19,8 +19,7 @@ const tunMajor, tunMinor = 10, 200
 // Adopt takes over the namespace that tap is in, after its owner has died or
 // closed it while another process held the tap. The guest keeps its link and the
 // labels stay, but its connections are gone and everything is refused until
-// [Namespace.Apply]. If Adopt succeeds, tap is what [Namespace.Tap] returns, in
-// whatever mode its holder has set.
+// [Namespace.Apply]. The caller keeps tap.
 //
 // tap may come from a process that is not trusted. Nothing is changed unless its
 // namespace is one that [New] made, is not the caller's, and has no live owner.
@@ -36,13 +35,7 @@ func Adopt(tap *os.File) (*Namespace, error) {
 		}
 		return nil
 	}
-	n, err := build(enter, true, func(*Namespace) (int, error) { return findLink() })
-	if err != nil {
-		return nil, err
-	}
-	n.tap = tap
-	n.release.Close(tap)
-	return n, nil
+	return build(enter, true, func(*Namespace) (int, error) { return findLink() })
 }
 
 // namespaceOf opens the tap's network namespace, unless it is the caller's.

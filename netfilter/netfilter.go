@@ -1,8 +1,8 @@
 // Package netfilter gives a virtual machine a network that leads nowhere but
 // to its owner. [New] makes a network namespace whose only device, besides
 // loopback, is a tap. nftables there refuses everything, except that it hands
-// the TCP and UDP destinations given to [Namespace.Apply] to two sockets, which
-// the owner serves as a proxy. No packet is ever forwarded, and the host's own
+// the TCP and UDP destinations given to [Namespace.Apply] to its sockets, which
+// a proxy serves, in any process. No packet is ever forwarded, and the host's own
 // firewall and routes are never touched.
 //
 // The guest is not trusted, and neither is whoever holds the tap. Packets that
@@ -46,13 +46,11 @@ const (
 // Namespace is one guest's network. Its methods are safe for concurrent use.
 type Namespace struct {
 	self *os.File // the namespace, which the tap cannot name once its caller has closed it
-	tap  *os.File
-	tcp  net.Listener
-	udp  *PacketConn
 	bell *bell
 
 	mu      sync.Mutex
-	table   *table // nil once closed
+	tap     *os.File // until it is taken
+	table   *table   // nil once closed
 	release undo.Stack
 }
 
@@ -61,7 +59,7 @@ type Namespace struct {
 func New() (*Namespace, error) {
 	return build(netns.EnterNew, false, func(n *Namespace) (index int, err error) {
 		if n.tap, index, err = makeLink(); err == nil {
-			n.release.Close(n.tap)
+			n.release.Push(n.closeTap)
 		}
 		return index, err
 	})
@@ -71,8 +69,6 @@ func New() (*Namespace, error) {
 func build(enter func() error, adopted bool, link func(*Namespace) (int, error)) (_ *Namespace, err error) {
 	n := &Namespace{}
 	defer n.release.OnError(&err)
-	var s sockets
-	defer s.close()
 	err = netns.Do(enter, func() error {
 		index, err := link(n)
 		if err != nil {
@@ -82,13 +78,10 @@ func build(enter func() error, adopted bool, link func(*Namespace) (int, error))
 			return err
 		}
 		n.release.Close(n.self)
-		// The sockets' addresses are the owner's lock, so they come before any change.
-		if err := s.open(); errors.Is(err, unix.EADDRINUSE) {
-			return fmt.Errorf("the namespace still has an owner: %w", err)
+		// The bell is the owner's lock, so it comes before any change.
+		if n.bell, err = newBell(); adopted && errors.Is(err, unix.EPERM) {
+			return fmt.Errorf("the namespace still has an owner: %w", unix.EADDRINUSE)
 		} else if err != nil {
-			return err
-		}
-		if n.bell, err = newBell(); err != nil {
 			return err
 		}
 		n.release.Close(n.bell)
@@ -101,31 +94,26 @@ func build(enter func() error, adopted bool, link func(*Namespace) (int, error))
 	if err != nil {
 		return nil, fmt.Errorf("netfilter: %w", err)
 	}
-	// Package net probes the stack once per process, so it is kept out of the namespace.
-	if n.tcp, err = net.FileListener(s.tcp); err != nil {
-		return nil, fmt.Errorf("netfilter: adopt the TCP listener: %w", err)
-	}
-	n.release.Push(func() error { _ = n.tcp.Close(); return nil })
-	if n.udp, err = s.packetConn(); err != nil {
-		return nil, fmt.Errorf("netfilter: adopt the UDP sockets: %w", err)
-	}
-	n.release.Push(func() error { _ = n.udp.Close(); return nil })
 	return n, nil
 }
 
-// Tap returns the guest's end of the link, for the VMM. Each read or write is
-// one Ethernet frame behind a 12-byte virtio_net_hdr_v1. It is in blocking mode,
-// with no offloads set: those depend on what the guest's driver accepts. The
-// caller may close it once the VMM has its own copy.
-func (n *Namespace) Tap() *os.File { return n.tap }
+// TakeTap hands over the guest's end of the link, once. Each read or write is one Ethernet
+// frame behind a 12-byte virtio_net_hdr_v1. It is in blocking mode, with no offloads set:
+// those depend on what the guest's driver accepts. The link lasts while a copy is open.
+func (n *Namespace) TakeTap() *os.File {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	tap := n.tap
+	n.tap = nil
+	return tap
+}
 
-// TCP returns the listener that takes every allowed TCP connection. A
-// connection's LocalAddr is the destination that the guest dialled. Once the
-// listener is closed, new connections are refused.
-func (n *Namespace) TCP() net.Listener { return n.tcp }
-
-// UDP returns the socket that takes every allowed datagram.
-func (n *Namespace) UDP() *PacketConn { return n.udp }
+func (n *Namespace) closeTap() error {
+	if n.tap == nil {
+		return nil
+	}
+	return n.tap.Close()
+}
 
 // Apply replaces what is allowed. The first layer that holds a packet's
 // destination decides, and a packet that none holds is refused: with a reset for
@@ -160,7 +148,7 @@ func (n *Namespace) withTable(what string, f func(*table) error) error {
 	return nil
 }
 
-// Close closes the tap and the sockets, but not connections already accepted.
+// Close leaves open the sockets, and a tap that has been taken.
 // It can wait some milliseconds for the kernel, and may be called twice.
 func (n *Namespace) Close() error {
 	n.mu.Lock()

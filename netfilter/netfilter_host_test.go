@@ -28,8 +28,11 @@ import (
 
 type fixture struct {
 	*Namespace
-	t     *testing.T
-	guest *nettest.Machine
+	t        *testing.T
+	guest    *nettest.Machine
+	guestEnd *os.File
+	tcp      net.Listener
+	udp      *PacketConn
 }
 
 func setUp(t *testing.T, layers ...Layer) fixture {
@@ -39,8 +42,26 @@ func setUp(t *testing.T, layers ...Layer) fixture {
 	if len(layers) > 0 {
 		require.NoError(t, n.Apply(layers...))
 	}
-	return fixture{n, t, nettest.NewGuest(t, n.Tap(), fmt.Sprint(GuestAddr, "/", PrefixBits), GuestMAC, GatewayAddr)}
+	f := fixture{Namespace: n, t: t, guestEnd: n.TakeTap()}
+	t.Cleanup(func() { require.NoError(t, f.guestEnd.Close()) })
+	f.guest = nettest.NewGuest(t, f.guestEnd, fmt.Sprint(GuestAddr, "/", PrefixBits), GuestMAC, GatewayAddr)
+	f.listen()
+	return f
 }
+
+// listen opens the sockets, as a gateway would have them.
+func (f *fixture) listen() {
+	files, err := f.OpenSockets()
+	require.NoError(f.t, err)
+	f.tcp, f.udp, err = NewSockets(files)
+	require.NoError(f.t, err)
+	for _, file := range files {
+		require.NoError(f.t, file.Close())
+	}
+	f.t.Cleanup(f.stopListening)
+}
+
+func (f *fixture) stopListening() { _, _ = f.tcp.Close(), f.udp.Close() }
 
 func allow(prefix string, p Protocol, first, last uint16) Layer {
 	return Layer{Allow: true, Ranges: []Range{{netip.MustParsePrefix(prefix), p, first, last}}}
@@ -56,7 +77,7 @@ func (f fixture) dial(network, address string) net.Conn {
 // connect returns both ends of a connection that must be allowed.
 func (f fixture) connect(address string) (guest, proxy net.Conn) {
 	guest = f.dial("tcp", address)
-	proxy, err := f.TCP().Accept()
+	proxy, err := f.tcp.Accept()
 	require.NoError(f.t, err)
 	f.t.Cleanup(func() { _ = proxy.Close() })
 	require.Equal(f.t, address, proxy.LocalAddr().String())
@@ -133,11 +154,11 @@ func TestHostDatagramsKeepTheirAddressesAndSize(t *testing.T) {
 	for _, size := range []int{0, 1, 1472, 1473, maxPayload} {
 		sent := bytes.Repeat([]byte{'x'}, size)
 		f.send(c, string(sent))
-		d, err := f.UDP().Receive()
+		d, err := f.udp.Receive()
 		require.NoError(t, err)
 		require.Equal(t, "192.0.2.9:5000", d.Remote.String())
 		require.Equal(t, c.LocalAddr().String(), d.Guest.String())
-		require.NoError(t, f.UDP().Send(d))
+		require.NoError(t, f.udp.Send(d))
 		got := make([]byte, 1<<16)
 		n, err := c.Read(got)
 		require.NoError(t, err)
@@ -151,7 +172,7 @@ func TestHostOnlyTheGuestsOwnIPv4AddressesPass(t *testing.T) {
 	// Frames stay in order, so what was sent before has been judged by now.
 	expectOnlyGenuine := func(want Drops) {
 		f.send(genuine, "genuine")
-		d, err := f.UDP().Receive()
+		d, err := f.udp.Receive()
 		require.NoError(t, err)
 		require.Equal(t, "genuine", string(d.Payload))
 		require.Equal(t, want, f.drops())
@@ -244,7 +265,7 @@ func TestHostNothingPassesWithoutTheOwner(t *testing.T) {
 	f.refused("192.0.2.1:80")
 	assert.ErrorIs(t, f.Apply(), net.ErrClosed)
 	assert.ErrorIs(t, f.WaitForDrops(), net.ErrClosed)
-	_, err := f.UDP().Receive()
+	_, err := f.udp.Receive()
 	assert.ErrorIs(t, err, net.ErrClosed)
 }
 
@@ -292,7 +313,7 @@ func TestHostNamespacesLeaveTheHostAsItWas(t *testing.T) {
 
 // duplicate returns the tap as a VMM would hold it.
 func (f fixture) duplicate() *os.File {
-	fd, err := unix.FcntlInt(f.Tap().Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	fd, err := unix.FcntlInt(f.guestEnd.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	require.NoError(f.t, err)
 	return os.NewFile(uintptr(fd), "tap")
 }
@@ -314,12 +335,15 @@ func TestHostAnAdoptedNamespaceKeepsItsLabelsButNotItsRules(t *testing.T) {
 		_, err := Adopt(tap)
 		require.ErrorContains(t, err, "still has an owner")
 		_, proxy := f.connect("192.0.2.1:1")
+		f.stopListening()
 		require.NoError(t, errors.Join(proxy.Close(), f.Close()))
 
 		n, err := Adopt(tap)
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, n.Close()) })
+		require.NoError(t, tap.Close())
 		f.Namespace = n
+		f.listen()
 		f.refused("192.0.2.1:80")
 		require.NoError(t, f.WaitForDrops())
 		kept, err := f.Labels()

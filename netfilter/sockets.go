@@ -21,8 +21,40 @@ const (
 	maxPayload    = 65535 - 20 - udpHeaderSize
 )
 
-// sockets holds the proxy's sockets between their making, inside the
-// namespace, and their adoption by package net, outside it.
+// SocketFiles is how many files [Namespace.OpenSockets] returns.
+const SocketFiles = 3
+
+// OpenSockets makes the sockets that take what is allowed, for [NewSockets]. They need no
+// privilege from then on. While they are closed, everything is refused. Close them before
+// asking again.
+func (n *Namespace) OpenSockets() ([]*os.File, error) {
+	var s sockets
+	if err := n.inside("open the sockets", s.open); err != nil {
+		s.close()
+		return nil, err
+	}
+	return []*os.File{s.tcp, s.udp, s.raw}, nil
+}
+
+// NewSockets takes what [Namespace.OpenSockets] returned, which the caller keeps. The
+// listener gets every allowed TCP connection, whose LocalAddr is the destination that the
+// guest dialled.
+func NewSockets(files []*os.File) (net.Listener, *PacketConn, error) {
+	if len(files) != SocketFiles {
+		return nil, nil, fmt.Errorf("netfilter: %d sockets, not %d", len(files), SocketFiles)
+	}
+	s := sockets{files[0], files[1], files[2]}
+	tcp, err := net.FileListener(s.tcp)
+	if err != nil {
+		return nil, nil, fmt.Errorf("netfilter: take the TCP listener: %w", err)
+	}
+	udp, err := s.packetConn()
+	if err != nil {
+		return nil, nil, errors.Join(fmt.Errorf("netfilter: take the UDP sockets: %w", err), tcp.Close())
+	}
+	return tcp, udp, nil
+}
+
 type sockets struct{ tcp, udp, raw *os.File }
 
 func (s *sockets) open() (err error) {

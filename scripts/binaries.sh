@@ -21,14 +21,15 @@ program_disk() {
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
 compile bin/ "-X main.version=$version -E main.start" ./cmd/bulkhead
-compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest} ./bench/internal/load ./verify/internal/probe
+compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest,helper,image} ./bench/internal/load ./verify/internal/probe
 # A go:debug line cannot set disablethp.
 compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-vmm),disablethp=1" ./cmd/bulkhead-vmm
+compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-gateway),disablethp=1" ./cmd/bulkhead-gateway
 compile bin/ '-s -w -E main.start' ./bench/internal/echo
 
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
-publish "$work/bin/bulkhead-vmm" "$assets/bulkhead-vmm"
+for program in bulkhead-{vmm,gateway,helper,image}; do publish "$work/bin/$program" "$assets/$program"; done
 publish "$work/bin/probe" "$assets/bulkhead-probe"
 program_disk agent.erofs init=bulkhead-guest dev proc lower disk root
 program_disk bench.erofs echo=echo load=load dev

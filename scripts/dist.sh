@@ -25,7 +25,7 @@ tree=$stage/$name
 doc=$tree/share/doc/bulkhead
 rm -rf "$stage"
 install -D -m 755 -t "$tree/bin" "$out"/bin/bulkhead{,-emulate}
-install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,probe}
+install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,gateway,helper,image,probe}
 install -m 644 -t "$tree/lib/bulkhead" "$assets"/{agent,root,bench,probe}.erofs
 install -D -m 644 -t "$tree/lib/systemd/system" deploy/packaging/bulkhead.service
 for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functions/_bulkhead fish:fish/vendor_completions.d/bulkhead.fish; do

@@ -59,8 +59,8 @@ func crashSteps(ctx context.Context, c *client.Client, l *ledger, id string) []f
 			return passing(append(forks, client.Sandbox{})[0], err)
 		},
 		func() error {
-			name, err := c.Snapshot(ctx, id, "")
-			l.set(l.snapshots, name, err == nil)
+			taken, err := c.Snapshot(ctx, id, "")
+			l.set(l.snapshots, taken.Name, err == nil)
 			return err
 		},
 		func() error { return errors.Join(c.Suspend(ctx, id), c.Resume(ctx, id)) },
@@ -72,7 +72,7 @@ func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 	p := newPlot(t)
 	d, ctx := serve(t, "--cgroup-parent", p.cgroup), t.Context()
 	c := d.operator
-	rules := client.Policy{Allow: []string{"example.com"}}
+	rules := client.Policy{Allow: []client.Rule{{Host: "example.com"}}}
 	keeper, err := c.Create(ctx, client.Spec{Timeout: time.Hour, IdempotencyKey: "keeper", Policy: &rules})
 	require.NoError(t, err)
 	pid, err := strconv.Atoi(d.cli("exec", "-d", keeper.ID, "sh", "-c", "echo started; exec sleep 100000"))
@@ -134,7 +134,7 @@ func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 	process, err := c.Attach(ctx, keeper.ID, pid, &output, nil)
 	require.NoError(t, err)
 	require.NoError(t, process.Signal(ctx, "SIGTERM"))
-	require.Equal(t, &client.ExitError{Code: 143}, process.Wait())
+	require.Equal(t, &client.ExitError{Code: 143, Signal: syscall.SIGTERM}, process.Wait())
 
 	snapshots, err := c.Snapshots(ctx)
 	require.NoError(t, err)

@@ -3,6 +3,7 @@
 package tests
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 )
 
@@ -38,7 +40,9 @@ func TestDaemonLosesNothingByDefault(t *testing.T) {
 		killed := func(id string, pid int) {
 			p, err := c.Attach(ctx, id, pid, nil, nil)
 			require.NoError(t, err)
-			require.Equal(t, &client.ExitError{Code: 128 + 9}, p.Wait())
+			require.ErrorIs(t, p.Wait(), context.DeadlineExceeded)
+			_, err = c.Attach(ctx, id, pid, nil, nil)
+			require.ErrorIs(t, err, api.ErrNotFound, "it was seen to exit")
 		}
 		for _, interrupt := range []string{"pause", "suspend"} {
 			pid, due := start(3 * time.Second)
@@ -129,7 +133,7 @@ func TestDaemonLosesNothingByDefault(t *testing.T) {
 		d.start()
 		found, err := c.Sandbox(ctx, id)
 		require.NoError(t, err)
-		require.Equal(t, [2]string{"ended", cause}, [2]string{found.State, found.Error})
+		require.Equal(t, [2]string{"ended", cause}, [2]string{string(found.State), found.Error})
 		d.cli("restart", id)
 		assert.Equal(t, "synced\n", servedRead(t, c, id, "/file"))
 	})

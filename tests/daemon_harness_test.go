@@ -236,7 +236,7 @@ func servedState(t *testing.T, c *client.Client, id string) string {
 	t.Helper()
 	box, err := c.Sandbox(t.Context(), id)
 	require.NoError(t, err)
-	return box.State
+	return string(box.State)
 }
 
 func servedRefusal(t *testing.T, status int, err error) {
@@ -256,7 +256,8 @@ func servedEvent(t *testing.T, c *client.Client, id, kind string) func() client.
 	return func() (event client.Event) {
 		t.Helper()
 		for event, err = range events {
-			if require.NoError(t, err); event.Kind == kind {
+			require.NoError(t, err)
+			if string(event.Kind) == kind {
 				break
 			}
 		}
@@ -264,5 +265,5 @@ func servedEvent(t *testing.T, c *client.Client, id, kind string) func() client.
 	}
 }
 
-// servedSpec has a network, as the SDKs' sandboxes do, so that all share a template.
+// servedSpec has a network, as the SDKs' sandboxes do, so that all share a boot cache.
 func servedSpec() client.Spec { return client.Spec{Policy: &client.Policy{}} }

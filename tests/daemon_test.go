@@ -75,7 +75,7 @@ func TestDaemonCommands(t *testing.T) {
 	t.Run("pause, suspend and resume", func(t *testing.T) {
 		for _, step := range [][2]string{{"pause", "paused"}, {"suspend", "suspended"}} {
 			d.cli(step[0], id)
-			require.Equal(t, step[1], list()[0].State)
+			require.EqualValues(t, step[1], list()[0].State)
 			require.Contains(t, finish(t, d.command("exec", id, "true")).stderr, step[1])
 		}
 		resumed := servedEvent(t, d.operator, id, "resumed")

@@ -39,7 +39,7 @@ func full() bool { return os.Getenv("BULKHEAD_FULL") != "" }
 func asset(name string) string   { return filepath.Join(os.Getenv("BULKHEAD_ASSETS"), name) }
 func fixture(name string) string { return filepath.Join(os.Getenv("BULKHEAD_FIXTURES"), name) }
 
-// sharedState outlives each test, so that a template is booted once. Tests that
+// sharedState outlives each test, so that a boot cache is made once. Tests that
 // count what is in the state folder, or damage it, use t.TempDir.
 func sharedState() string { return filepath.Join(os.TempDir(), "bulkhead-test-state") }
 

@@ -126,8 +126,8 @@ func TestNetworkSecretsStayOutside(t *testing.T) {
 			_, password, _ := l.lastRequest().BasicAuth()
 			return password
 		}
-		assert.Equal(t, token.Placeholder(), sent("https", "other.example.com"))
-		assert.Equal(t, token.Placeholder(), sent("http", "api.example.com"))
+		assert.Equal(t, bulkhead.Placeholder(token.Name), sent("https", "other.example.com"))
+		assert.Equal(t, bulkhead.Placeholder(token.Name), sent("http", "api.example.com"))
 		assert.Equal(t, token.Value, sent("https", "api.example.com"))
 
 		// The placeholder shows that each search looks where the value would be.
@@ -138,10 +138,10 @@ func TestNetworkSecretsStayOutside(t *testing.T) {
 			assert.Zero(t, found[token.Value]+found[basic], where)
 			assert.NotZero(t, found[control], where)
 		}
-		absent("the VMM and the guest", func(s labSearch) { s.inProcess(t, box.Info().PID) }, token.Placeholder())
+		absent("the VMM and the guest", func(s labSearch) { s.inProcess(t, box.Info().PID) }, bulkhead.Placeholder(token.Name))
 		_, err := box.Snapshot(t.Context(), bulkhead.SnapshotOptions{})
 		require.NoError(t, err)
-		absent("the state folder", func(s labSearch) { s.inFiles(t, config.StateDir) }, token.Placeholder())
+		absent("the state folder", func(s labSearch) { s.inFiles(t, config.StateDir) }, bulkhead.Placeholder(token.Name))
 		unbound := token
 		unbound.Hosts = nil
 		refusal := box.SetPolicy(t.Context(), labPolicy(t, rules, unbound))

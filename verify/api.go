@@ -33,10 +33,9 @@ func newService(t *trial) *service {
 	config.Logger = slog.New(slog.DiscardHandler)
 	server := must(daemon.Open(daemon.Config{
 		Engine: config, Templates: map[string]bulkhead.Spec{"base": t.spec(bulkhead.Spec{})}, Ceiling: *policy(allowGood),
-		MaxSandboxes: 16, MaxMemory: 16 * guestMemory,
 	}))
 	t.close(server)
-	s := &service{socket: "/run/bulkhead/verify.sock", keys: keys.In(t.state())}
+	s := &service{socket: "/run/bulkhead/verify.sock", keys: keys.In(t.state(), nil)}
 	tcp, socket := must(daemon.ListenTCP("127.0.0.1:0", nil, false)), must(daemon.ListenUnix(s.socket))
 	ctx, stop := context.WithCancel(context.WithoutCancel(t.ctx))
 	served := make(chan error, 1)
@@ -149,7 +148,7 @@ var apiChecks = []check{
 	}},
 	{"stored-keys", "A key is not stored.", "Its name is looked for.", func(t *trial) bool {
 		dir := t.service().keys
-		return treeHolds(string(dir), pick(t, must(dir.Create(t.mark, keys.DefaultQuota)), t.mark))
+		return treeHolds(dir.Path, pick(t, must(dir.Create(t.mark, keys.DefaultQuota)), t.mark))
 	}},
 	{"listing", "A key is not shown another's sandboxes.", ownKey, func(t *trial) bool {
 		return len(must(t.stranger().Sandboxes(t.ctx))) > 0
@@ -176,7 +175,7 @@ var apiChecks = []check{
 	}},
 	{"snapshots", "It cannot start from another's snapshot, by either of its names.", ownKey, func(t *trial) bool {
 		s, c := t.service(), t.stranger()
-		name := must(s.owner.Snapshot(t.ctx, s.box.ID, t.mark))
+		name := must(s.owner.Snapshot(t.ctx, s.box.ID, t.mark)).Name
 		return t.orders(c, client.Spec{Snapshot: name}) || t.orders(c, client.Spec{Snapshot: "owner." + name})
 	}},
 	{"volumes", "It cannot mount another's volume, by either of its names.", ownKey, func(t *trial) bool {
@@ -203,7 +202,7 @@ var apiChecks = []check{
 	}},
 	{"ceiling", "A key cannot widen a policy past the operator's ceiling.", "The rule is under the ceiling.", func(t *trial) bool {
 		s, host := t.service(), pick(t, other, good)
-		t.worked(s.owner.SetPolicy(t.ctx, s.box.ID, client.Policy{Allow: []string{host + " internal"}}))
+		t.worked(s.owner.SetPolicy(t.ctx, s.box.ID, *policy("allow " + host + " internal")))
 		return strings.Contains(fmt.Sprint(must(s.operator.Policy(t.ctx, s.box.ID)).Allow), host)
 	}},
 	{"quota", "A key gets no more memory than its quota.", "The quota is higher.", func(t *trial) bool {

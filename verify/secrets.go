@@ -17,7 +17,7 @@ func (t *trial) secret() bulkhead.Secret {
 }
 
 func (t *trial) authorise(box *bulkhead.Sandbox, network, target, line string, secret bulkhead.Secret) (response string) {
-	return t.send(box, network, target, line, "Authorization: Bearer "+secret.Placeholder())
+	return t.send(box, network, target, line, "Authorization: Bearer "+bulkhead.Placeholder(secret.Name))
 }
 
 // spends reports whether a request to the good name brings a secret's value to the mock.
@@ -42,7 +42,7 @@ func (t *trial) used(events func(bulkhead.Event)) *bulkhead.Sandbox {
 func (t *trial) reflects(line string) bool {
 	secret := t.secret()
 	box, sent := t.online("online", allowGood, secret), newMark()
-	response := t.send(box, "tls:"+good, good+":443", line, "Authorization: "+pick(t, secret.Placeholder(), sent))
+	response := t.send(box, "tls:"+good, good+":443", line, "Authorization: "+pick(t, bulkhead.Placeholder(secret.Name), sent))
 	return strings.Contains(response, pick(t, t.mark, sent))
 }
 
@@ -87,25 +87,25 @@ var secretChecks = []check{
 	{"other-path", "It goes to no path but those that it is bound to.", "The path is bound.", func(t *trial) bool {
 		secret := t.secret()
 		secret.Hosts = []string{good + "/bound"}
-		return t.spends(secret, pick(t, "GET /other", "GET /bound"), "Authorization: "+secret.Placeholder())
+		return t.spends(secret, pick(t, "GET /other", "GET /bound"), "Authorization: "+bulkhead.Placeholder(secret.Name))
 	}},
 	{"other-header", "It goes in no header but those that it is bound to.", "The header is bound.", func(t *trial) bool {
 		secret := t.secret()
 		secret.Headers = []string{"Authorization"}
-		return t.spends(secret, "GET /", pick(t, "User-Agent: ", "Authorization: ")+secret.Placeholder())
+		return t.spends(secret, "GET /", pick(t, "User-Agent: ", "Authorization: ")+bulkhead.Placeholder(secret.Name))
 	}},
 	{"default-header", "By default it goes only in headers that carry credentials.", "The header is one of those.", func(t *trial) bool {
 		secret := t.secret()
-		return t.spends(secret, "GET /", pick(t, "Referer: ", "X-Api-Key: ")+secret.Placeholder())
+		return t.spends(secret, "GET /", pick(t, "Referer: ", "X-Api-Key: ")+bulkhead.Placeholder(secret.Name))
 	}},
 	{"url", "It is never put in a URL, which servers log and repeat.", "The placeholder is in a header.", func(t *trial) bool {
 		secret := t.secret()
-		return t.spends(secret, "GET /?"+secret.Placeholder(), "Authorization: "+pick(t, "none", secret.Placeholder()))
+		return t.spends(secret, "GET /?"+bulkhead.Placeholder(secret.Name), "Authorization: "+pick(t, "none", bulkhead.Placeholder(secret.Name)))
 	}},
 	{"expiry", "It goes nowhere once it has expired.", "It has not expired.", func(t *trial) bool {
 		secret := t.secret()
 		secret.Expires = time.Now().Add(pick(t, -time.Minute, time.Hour))
-		return t.spends(secret, "GET /", "Authorization: "+secret.Placeholder())
+		return t.spends(secret, "GET /", "Authorization: "+bulkhead.Placeholder(secret.Name))
 	}},
 	{"withdrawn", "It goes nowhere once it is withdrawn.", "The update keeps it.", func(t *trial) bool {
 		secret := t.secret()

@@ -1,16 +1,16 @@
 package vmm
 
 import (
-	"errors"
 	"fmt"
 	"math/bits"
 	"slices"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
 // ErrCPU means that this host's CPU cannot stand in for a saved guest's, or for a Model.
-var ErrCPU = errors.New("this host's CPU lacks what the guest needs")
+var ErrCPU = api.ErrCPU
 
 // Leaves and bits, from Intel's SDM volume 2A, AMD's APM volume 3 appendix E and
 // Linux's Documentation/virt/kvm/x86/cpuid.rst.

@@ -6,12 +6,13 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 // ErrKernel means that a file cannot be booted.
-var ErrKernel = errors.New("not a bootable kernel")
+var ErrKernel = api.ErrKernel
 
 // From linux/elf.h.
 const (

@@ -13,6 +13,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 	"github.com/bulkhead-vm/bulkhead/virtio"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
@@ -28,10 +29,10 @@ const (
 
 // The causes for which a machine ends by itself.
 var (
-	ErrPanic       = errors.New("the guest's kernel panicked")
-	ErrReset       = errors.New("the guest rebooted or shut down")
-	ErrTripleFault = errors.New("the guest hit a triple fault")
-	ErrExit        = errors.New("KVM cannot go on running the guest")
+	ErrPanic       = api.ErrGuestPanic
+	ErrReset       = api.ErrGuestReset
+	ErrTripleFault = api.ErrTripleFault
+	ErrExit        = api.ErrKVM
 )
 
 // ErrClosed is the cause when Close ended the machine.

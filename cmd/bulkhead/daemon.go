@@ -9,12 +9,11 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
-	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // daemonCommands returns serve, and the commands that talk to it.
@@ -44,9 +43,13 @@ func dialDaemon(cmd *cobra.Command) (*client.Client, error) {
 	return client.New(client.Config{Address: cmp.Or(address, os.Getenv("BULKHEAD_DAEMON"), filepath.Join(state, socketName)), Key: os.Getenv("BULKHEAD_API_KEY")})
 }
 
+func registerDaemonFlag(cmd *cobra.Command) {
+	cmd.Flags().String("daemon", "", "the daemon's socket or `URL` (default $BULKHEAD_DAEMON); its key is $BULKHEAD_API_KEY")
+}
+
 // withDaemon makes action the command's, with a client.
 func withDaemon(cmd *cobra.Command, action func(*cobra.Command, *client.Client, []string) error) *cobra.Command {
-	cmd.Flags().String("daemon", "", "the daemon's socket or `URL` (default $BULKHEAD_DAEMON); its key is $BULKHEAD_API_KEY")
+	registerDaemonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		c, err := dialDaemon(cmd)
 		if err != nil {
@@ -118,44 +121,17 @@ func newDrainCommand() *cobra.Command {
 	return cmd
 }
 
-func wirePolicy(p *bulkhead.Policy) *client.Policy {
-	if p == nil {
-		return nil
-	}
-	out := &client.Policy{}
-	for _, rule := range p.Allow {
-		out.Allow = append(out.Allow, rule.String())
-	}
-	for _, rule := range p.Deny {
-		out.Deny = append(out.Deny, rule.String())
-	}
-	for _, secret := range p.Secrets {
-		out.Secrets = append(out.Secrets, client.Secret(secret))
-	}
-	return out
-}
-
 func newCreateCommand() *cobra.Command {
 	var f specFlags
-	var spec client.Spec
 	var labels []string
 	cmd := withDaemon(&cobra.Command{Use: "create [flags]", Short: "Have the daemon make a sandbox, and print its ID", Args: cobra.NoArgs},
 		func(cmd *cobra.Command, c *client.Client, _ []string) error {
-			s, err := f.build(cmd)
-			if err == nil && s.RootFS != "" {
-				spec.RootFS, err = filepath.Abs(s.RootFS)
-			}
-			if !utf8.ValidString(fmt.Sprint(s.Env, labels, s.Dir)) {
-				err = errors.New("the daemon's API needs --env, --label and --workdir in UTF-8")
+			spec, err := f.build(cmd)
+			if err == nil && spec.RootFS != "" {
+				spec.RootFS, err = filepath.Abs(spec.RootFS)
 			}
 			if err != nil {
 				return err
-			}
-			spec.Image, spec.Snapshot, spec.Cold, spec.CPUs, spec.Memory, spec.Disk = s.Image, s.Snapshot, s.Cold, s.CPUs, s.Memory, s.Disk
-			spec.CPUModel = s.CPUModel
-			spec.Limits, spec.Env, spec.User, spec.Dir, spec.Policy = client.Limits(s.Limits), s.Env, s.User, s.Dir, wirePolicy(s.Policy)
-			for _, m := range s.Volumes {
-				spec.Volumes = append(spec.Volumes, client.Mount(m))
 			}
 			spec.Labels = map[string]string{}
 			for _, label := range labels {
@@ -172,11 +148,11 @@ func newCreateCommand() *cobra.Command {
 	flags.SortFlags = false
 	f.register(flags)
 	flags.StringArrayVar(&labels, "label", nil, "label the sandbox, as `NAME=VALUE`")
-	flags.DurationVar(&spec.Timeout, "timeout", 0, "remove the sandbox after this long")
-	flags.BoolVar(&spec.SuspendOnTimeout, "suspend-on-timeout", false, "suspend it then, and do not remove it")
-	flags.BoolVar(&spec.AutoResume, "auto-resume", false, "let any request wake it, even after \"bulkhead suspend\"")
-	flags.BoolVar(&spec.PublicPorts, "public-ports", false, "let HTTP requests reach its ports without a token")
-	flags.StringVar(&spec.IdempotencyKey, "idempotency-key", "", "if a sandbox was made with this `key`, print its ID and make none")
+	flags.DurationVar(&f.spec.Timeout, "timeout", 0, "remove the sandbox after this long")
+	flags.BoolVar(&f.spec.SuspendOnTimeout, "suspend-on-timeout", false, "suspend it then, and do not remove it")
+	flags.BoolVar(&f.spec.AutoResume, "auto-resume", false, "let any request wake it, even after \"bulkhead suspend\"")
+	flags.BoolVar(&f.spec.PublicPorts, "public-ports", false, "let HTTP requests reach its ports without a token")
+	flags.StringVar(&f.spec.IdempotencyKey, "idempotency-key", "", "if a sandbox was made with this `key`, print its ID and make none")
 	return cmd
 }
 
@@ -231,9 +207,9 @@ func newSnapshotCommand() *cobra.Command {
 		withDaemon(&cobra.Command{
 			Use: "create ID [NAME]", Short: "Store a copy of a sandbox, and print its name", Args: cobra.RangeArgs(1, 2), ValidArgsFunction: completeSandboxes(true),
 		}, func(cmd *cobra.Command, c *client.Client, args []string) error {
-			name, err := c.Snapshot(cmd.Context(), args[0], strings.Join(args[1:], ""))
+			taken, err := c.Snapshot(cmd.Context(), args[0], strings.Join(args[1:], ""))
 			if err == nil {
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), name)
+				_, err = fmt.Fprintln(cmd.OutOrStdout(), taken.Name)
 			}
 			return err
 		}),
@@ -275,14 +251,14 @@ func newPolicyCommand() *cobra.Command {
 		case closed && next != nil:
 			return errors.New("--none goes with no rules or secrets")
 		case closed || next != nil:
-			return c.SetPolicy(cmd.Context(), args[0], *cmp.Or(wirePolicy(next), &client.Policy{}))
+			return c.SetPolicy(cmd.Context(), args[0], *cmp.Or(next, &client.Policy{}))
 		}
 		p, err := c.Policy(cmd.Context(), args[0])
 		if err != nil {
 			return err
 		}
 		if wantsJSON(cmd) {
-			return printJSON(cmd, p)
+			return printJSON(cmd, wire.Rules(&p))
 		}
 		var file strings.Builder
 		for _, rule := range p.Allow {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"strconv"
 	"strings"
@@ -16,7 +15,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/daemon"
 )
@@ -49,19 +47,21 @@ as for "bulkhead run". Ctrl-C goes to the command, and a second one kills it.`,
 func (f *execFlags) run(cmd *cobra.Command, c *client.Client, args []string) error {
 	ctx, id, command := cmd.Context(), args[0], f.command
 	// Flags may follow the ID too, if a -- ends them.
-	if command.Args = args[1:]; strings.HasPrefix(args[1], "-") {
+	command.Args = args[1:]
+	if strings.HasPrefix(args[1], "-") {
 		if err := cmd.Flags().Parse(args[1:]); err != nil {
 			return err
 		}
 		command = f.command
 		command.Args = cmd.Flags().Args()
 	}
-	if command.Env = passEnv(command.Env); command.Timeout < 0 || command.User == "" && cmd.Flags().Changed("user") {
+	command.Env = passEnv(command.Env)
+	if command.Timeout < 0 || command.User == "" && cmd.Flags().Changed("user") {
 		return errors.New("--timeout cannot be negative, and --user cannot be empty")
 	}
 	size := terminalSize()
 	if f.terminal {
-		command.Terminal = new(client.TerminalSize(size))
+		command.Terminal = &size
 	}
 	if !f.detach {
 		command.Stdin, command.Stdout, command.Stderr = os.Stdin, os.Stdout, os.Stderr
@@ -85,30 +85,14 @@ func (f *execFlags) run(cmd *cobra.Command, c *client.Client, args []string) err
 	// A command that has just ended needs no signal.
 	defer forwardSignals(ctx, func(s syscall.Signal) { _ = process.Signal(ctx, unix.SignalName(s)) })()
 	if f.terminal {
-		go followSize(ctx, size, func(ctx context.Context, size bulkhead.TerminalSize) error {
-			return process.Resize(ctx, client.TerminalSize(size))
-		})
+		go followSize(ctx, size, process.Resize)
 	}
-	err = process.Wait()
-	if ctx.Err() != nil || errors.Is(err, syscall.EPIPE) {
-		last, cancel := context.WithTimeout(context.WithoutCancel(ctx), signalGrace)
-		defer cancel()
-		_ = process.Signal(last, "SIGKILL")
-	}
-	return remoteStatus(err)
+	return remoteStatus(process.Wait())
 }
 
 // remoteStatus is commandStatus, for a command that the daemon ran.
 func remoteStatus(err error) error {
-	if exit, ok := errors.AsType[*client.ExitError](err); ok {
-		return commandStatus(&bulkhead.ExitError{Code: exit.Code, OutOfMemory: exit.OutOfMemory})
-	}
-	switch failure, ok := errors.AsType[*client.Error](err); {
-	case ok && failure.Reason == client.ReasonCommandNotFound:
-		return &exitStatus{statusNotFound, err}
-	case ok && failure.Reason == client.ReasonCannotRun:
-		return &exitStatus{statusCannotRun, err}
-	case ok && failure.Status == http.StatusGatewayTimeout:
+	if errors.Is(err, context.DeadlineExceeded) {
 		return &exitStatus{statusTimeout, errors.New("the command timed out")}
 	}
 	return commandStatus(err)
@@ -121,8 +105,7 @@ func cutSandbox(text string) (id, path string, ok bool) {
 }
 
 func newCopyCommand() *cobra.Command {
-	var limit int64
-	var options client.CopyOptions
+	var limits client.CopyLimits
 	cmd := withDaemon(&cobra.Command{
 		Use: "cp LOCAL ID:PATH | cp ID:PATH LOCAL", Short: "Copy a file or a folder into a sandbox, or out of one", Args: cobra.ExactArgs(2),
 	}, func(cmd *cobra.Command, c *client.Client, args []string) error {
@@ -134,11 +117,12 @@ func newCopyCommand() *cobra.Command {
 		case in:
 			return c.CopyIn(cmd.Context(), to, args[0], destination)
 		}
-		options.LeftOut = reportLeftOut(cmd)
-		return c.CopyOut(cmd.Context(), from, source, args[1], limit, options)
+		limits.LeftOut = reportLeftOut(cmd)
+		return c.CopyOut(cmd.Context(), from, source, args[1], limits)
 	})
-	cmd.Flags().Var(sizeFlag{&limit}, "size", "the most that a copy out may bring (default 16G)")
-	registerKeepLinks(cmd.Flags(), &options.KeepLinks)
+	cmd.Flags().Var(sizeFlag{&limits.Bytes}, "size", "the most that a copy out may bring (default 16G)")
+	cmd.Flags().Int64Var(&limits.Entries, "files", 0, "the same as a `number` of files (default 1000000)")
+	registerKeepLinks(cmd.Flags(), &limits.KeepLinks)
 	return cmd
 }
 

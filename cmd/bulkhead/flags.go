@@ -1,9 +1,7 @@
 package main
 
 import (
-	"errors"
 	"fmt"
-	"math"
 	"os"
 	"slices"
 	"strconv"
@@ -13,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/size"
 )
 
 // sizeFlag is a number of bytes. Its units are powers of 1,024.
@@ -28,23 +27,8 @@ func (f sizeFlag) String() string {
 }
 
 func (f sizeFlag) Set(text string) (err error) {
-	*f.bytes, err = parseSize(text)
+	*f.bytes, err = size.Parse(text)
 	return err
-}
-
-func parseSize(text string) (int64, error) {
-	number, scale := strings.TrimSuffix(strings.ToUpper(strings.TrimSpace(text)), "B"), 1.0
-	for i, unit := range []string{"K", "M", "G", "T"} {
-		if digits, ok := strings.CutSuffix(strings.TrimSuffix(number, "I"), unit); ok {
-			number, scale = strings.TrimSpace(digits), float64(int64(1)<<(10*(i+1)))
-			break
-		}
-	}
-	value, err := strconv.ParseFloat(number, 64)
-	if size := value * scale; err == nil && strings.Trim(number, "0123456789.") == "" && size >= 1 && size <= 1<<52 && size == math.Trunc(size) {
-		return int64(size), nil
-	}
-	return 0, errors.New("use a size such as 512M or 4G")
 }
 
 // splitFields splits at colons. A backslash makes the colon after it part of a field.
@@ -91,7 +75,7 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&s.Image, "image", "", "use this OCI `image` as the root")
 	flags.StringVar(&s.RootFS, "rootfs", "", "use this EROFS, ext4 or SquashFS `file` as the root")
 	flags.StringVar(&s.Snapshot, "from", "", "start a copy of this `snapshot` or template")
-	flags.BoolVar(&s.Cold, "cold", false, "boot a kernel, in place of restoring a template")
+	flags.BoolVar(&s.Cold, "cold", false, "boot a kernel, in place of restoring the boot cache")
 	flags.IntVar(&s.CPUs, "cpus", 0, "the `number` of vCPUs, 1 to 32 (default 1)")
 	flags.Var(sizeFlag{&s.Memory}, "memory", "the guest's memory (default 512M)")
 	flags.Var(sizeFlag{&s.Disk}, "disk", "the writable disk over the root (default 4G)")

@@ -15,36 +15,23 @@ import (
 )
 
 func newImageCommand() *cobra.Command {
-	ls := &cobra.Command{
-		Use:   "ls",
-		Short: "List the stored images",
-		Args:  cobra.NoArgs,
-		RunE:  imageAction(listImages),
-	}
-	return group("image", "Pull, import, list and remove images", &cobra.Command{
-		Use:     "pull REF",
-		Short:   "Fetch an image from its registry, and print its digest",
-		Example: "  bulkhead image pull registry.example.com/team/app:1.2",
-		Args:    cobra.ExactArgs(1),
-		RunE:    imageAction(pullImage),
-	}, &cobra.Command{
-		Use:   "import FILE_OR_DIR NAME",
-		Short: "Store an OCI layout, a docker save archive or a plain root, and print its digest",
-		Example: "  bulkhead image import ./rootfs base:1\n" +
-			"  docker save app:1 | bulkhead image import - app:1",
-		Args: cobra.ExactArgs(2),
-		RunE: imageAction(importImage),
-	}, withJSONFlag(ls), &cobra.Command{
-		Use:   "rm NAME...",
-		Short: "Remove images that no sandbox runs",
-		Args:  cobra.MinimumNArgs(1),
-		RunE:  imageAction(removeImages),
-	})
+	return group("image", "Pull, import, list and remove images",
+		withStore(&cobra.Command{
+			Use: "pull REF", Short: "Fetch an image from its registry, and print its digest", Args: cobra.ExactArgs(1),
+			Example: "  bulkhead image pull registry.example.com/team/app:1.2",
+		}, pullImage),
+		withStore(&cobra.Command{
+			Use: "import FILE_OR_DIR NAME", Short: "Store an OCI layout, a docker save archive or a plain root, and print its digest", Args: cobra.ExactArgs(2),
+			Example: "  bulkhead image import ./rootfs base:1\n" +
+				"  docker save app:1 | bulkhead image import - app:1",
+		}, importImage),
+		withStore(withJSONFlag(&cobra.Command{Use: "ls", Short: "List the stored images", Args: cobra.NoArgs}), listImages),
+		withStore(&cobra.Command{Use: "rm NAME...", Short: "Remove images that no sandbox runs", Args: cobra.MinimumNArgs(1)}, removeImages))
 }
 
-func pullImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error {
+func pullImage(cmd *cobra.Command, s store, args []string) error {
 	report, done := imageProgress(cmd.ErrOrStderr())
-	info, err := engine.PullImage(cmd.Context(), args[0], report)
+	info, err := s.PullImage(cmd.Context(), args[0], report)
 	done()
 	if err == nil {
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), info.Digest)
@@ -52,13 +39,13 @@ func pullImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error
 	return err
 }
 
-func importImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) error {
+func importImage(cmd *cobra.Command, s store, args []string) error {
 	path := args[0]
 	if path == "-" {
 		path = "/dev/stdin"
 	}
 	report, done := imageProgress(cmd.ErrOrStderr())
-	info, err := engine.ImportImage(cmd.Context(), path, args[1], report)
+	info, err := s.ImportImage(cmd.Context(), path, args[1], report)
 	done()
 	if err == nil {
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), info.Digest)
@@ -66,16 +53,16 @@ func importImage(cmd *cobra.Command, engine *bulkhead.Engine, args []string) err
 	return err
 }
 
-func listImages(cmd *cobra.Command, engine *bulkhead.Engine, _ []string) error {
-	infos, err := engine.Images()
+func listImages(cmd *cobra.Command, s store, _ []string) error {
+	infos, err := s.Images()
 	return errors.Join(err, printList(cmd, infos, "NAME\tDIGEST\tSIZE\tADDED", func(i bulkhead.ImageInfo) string {
 		return fmt.Sprintf("%s\t%.19s\t%s\t%s", i.Name, i.Digest, imageSize(i.Size), i.Added.Local().Format(time.DateTime))
 	}))
 }
 
-func removeImages(_ *cobra.Command, engine *bulkhead.Engine, names []string) (err error) {
+func removeImages(_ *cobra.Command, s store, names []string) (err error) {
 	for _, name := range names {
-		err = errors.Join(err, engine.RemoveImage(name))
+		err = errors.Join(err, s.RemoveImage(name))
 	}
 	return err
 }

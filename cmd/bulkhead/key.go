@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
 
 func keyAction(action func(*cobra.Command, keys.Dir, []string) error) func(*cobra.Command, []string) error {
@@ -16,7 +17,12 @@ func keyAction(action func(*cobra.Command, keys.Dir, []string) error) func(*cobr
 		if err != nil {
 			return err
 		}
-		return action(cmd, keys.In(state), args)
+		folder, err := account.OpenFolder(state)
+		if err != nil {
+			return err
+		}
+		defer folder.Close()
+		return action(cmd, keys.In(folder.Path, folder.User), args)
 	}
 }
 

@@ -193,14 +193,3 @@ func openEngine(cmd *cobra.Command) (*bulkhead.Engine, error) {
 	}
 	return bulkhead.Open(config)
 }
-
-// imageAction gives action an engine, and closes it afterwards.
-func imageAction(action func(*cobra.Command, *bulkhead.Engine, []string) error) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) error {
-		engine, err := openEngine(cmd)
-		if err != nil {
-			return err
-		}
-		return errors.Join(action(cmd, engine, args), engine.Close())
-	}
-}

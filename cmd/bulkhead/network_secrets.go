@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/text"
 )
 
 // maxSecretFileBytes is past the engine's limit, which gives the better error.
@@ -36,8 +37,8 @@ func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err erro
 			secrets[i].Hosts = append(secrets[i].Hosts, s.Hosts...)
 		}
 	}
-	for _, text := range files {
-		name, path, ok := strings.Cut(text, ":")
+	for _, pair := range files {
+		name, path, ok := strings.Cut(pair, ":")
 		i := find(name)
 		if !ok || i < 0 || secrets[i].Value != "" {
 			return nil, errors.New("--secret-file: use NAME:FILE, once for each NAME that --secret binds to a host")
@@ -46,8 +47,8 @@ func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err erro
 		if err != nil {
 			return nil, fmt.Errorf("--secret-file: %w", err)
 		}
-		// Some editors start a file with a byte order mark.
-		if secrets[i].Value = strings.TrimPrefix(string(value), "\ufeff"); secrets[i].Value == "" {
+		secrets[i].Value = text.Decode(value)
+		if secrets[i].Value == "" {
 			return nil, fmt.Errorf("--secret-file: %s is empty", path)
 		}
 	}

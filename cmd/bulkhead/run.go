@@ -56,7 +56,7 @@ one ends the sandbox.`,
 	flags.Var(sizeFlag{&f.outputLimits.Bytes}, "output-size", "the most that each --output may bring (default 16G)")
 	flags.Int64Var(&f.outputLimits.Entries, "output-files", 0, "the same as a `number` of files (default 1000000)")
 	registerKeepLinks(flags, &f.outputLimits.KeepLinks)
-	flags.StringVar(&f.save, "save", "", "if the command succeeds, keep the sandbox as a template of this `name`")
+	flags.StringVar(&f.save, "save", "", "if the command succeeds, keep the sandbox as a snapshot of this `name`")
 	return cmd
 }
 

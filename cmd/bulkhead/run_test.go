@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -61,28 +60,6 @@ func TestImageLimitFlagsReachAnImport(t *testing.T) {
 		root.SetArgs([]string{"image", "import", "--state", t.TempDir(), flag, tree, "small"})
 		require.ErrorIs(t, root.ExecuteContext(t.Context()), want, flag)
 	}
-}
-
-func TestSizes(t *testing.T) {
-	for text, want := range map[string]int64{
-		"1": 1, "512M": 512 << 20, "512mb": 512 << 20, "4GiB": 4 << 30, "1.5G": 3 << 29, "1 T": 1 << 40,
-		"": 0, "0": 0, "-1M": 0, "1.5": 0, "1e3": 0, "0x10": 0, "InfG": 0, "1i": 0, "1MM": 0, "8192T": 0,
-	} {
-		size, err := parseSize(text)
-		require.Equal(t, want, size, text)
-		require.Equal(t, want == 0, err != nil, text)
-	}
-}
-
-func FuzzParseSize(f *testing.F) {
-	f.Add("1.5GiB")
-	f.Fuzz(func(t *testing.T, text string) {
-		if size, err := parseSize(text); err == nil {
-			again, err := parseSize(strconv.FormatInt(size, 10))
-			require.NoError(t, err)
-			require.Equal(t, size, again)
-		}
-	})
 }
 
 func FuzzAnyTwoPathsCanBePaired(f *testing.F) {

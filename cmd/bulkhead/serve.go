@@ -3,11 +3,9 @@ package main
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -20,6 +18,8 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/daemon"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/size"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
@@ -34,7 +34,10 @@ type serveFlags struct {
 	ceiling                 networkFlags
 	templates               []string
 	spares                  int
-	remote                  string
+	socketGroup             string
+	// engine has the fields that only serve sets.
+	engine bulkhead.Config
+	remote string
 }
 
 func newServeCommand() *cobra.Command {
@@ -45,6 +48,9 @@ func newServeCommand() *cobra.Command {
 		Long: `Run the daemon. It listens on a Unix socket, and with --listen on TCP too, where a
 request needs a key from "bulkhead key create".
 
+Start it as root. It leaves a small helper as root, and then gives the state folder
+to --user and becomes that user.
+
 Sandboxes go on running when it stops, and it adopts them when it starts again. When
 systemd shuts the host down it suspends them first, as "bulkhead drain" does.`,
 		Example: "  bulkhead serve --listen 127.0.0.1:3000 --template base=image:python:3.13 --allow public",
@@ -54,6 +60,8 @@ systemd shuts the host down it suspends them first, as "bulkhead drain" does.`,
 	flags, c := cmd.Flags(), &f.config
 	flags.SortFlags = false
 	flags.StringVar(&f.socket, "socket", "", "the Unix socket's `path` (default "+socketName+" in the state folder)")
+	flags.StringVar(&f.socketGroup, "socket-group", "", "let this `group` open the socket, and so act as the operator")
+	flags.StringVar(&c.User, "user", fmt.Sprint(account.Daemon.UID), "run as this `user`, by name or number; a number needs no account")
 	flags.StringVar(&f.listen, "listen", "", "listen on this TCP `address` too")
 	flags.StringVar(&f.certificate, "tls-cert", "", "serve TLS there, with the certificates in this PEM `file`")
 	flags.StringVar(&f.key, "tls-key", "", "and the private key in this `file`")
@@ -65,9 +73,9 @@ systemd shuts the host down it suspends them first, as "bulkhead drain" does.`,
 	flags.StringArrayVar(&f.ceiling.allow, "allow", nil, "let keys' sandboxes reach what `rule` names, such as public")
 	flags.StringArrayVar(&f.ceiling.deny, "deny", nil, "refuse them what `rule` names, whatever is allowed")
 	flags.StringArrayVar(&f.ceiling.files, "policy", nil, "read those rules from this `file`")
-	flags.Int64Var(&c.MaxSandboxes, "max-sandboxes", 1024, "the `number` of sandboxes that may be running or paused")
-	flags.Var(sizeFlag{&c.MaxMemory}, "max-memory", "their guests' memory in all (default twice the host's)")
-	flags.DurationVar(&c.Idle, "idle", 15*time.Minute, "suspend a sandbox that goes unused for this long, or with 0 never")
+	flags.Int64Var(&f.engine.MaxSandboxes, "max-sandboxes", 1024, "the `number` of sandboxes that may be running or paused")
+	flags.Var(sizeFlag{&f.engine.MaxMemory}, "max-memory", "their guests' memory in all (default twice the host's)")
+	flags.DurationVar(&f.engine.Idle, "idle", 15*time.Minute, "suspend a sandbox that goes unused for this long, or with 0 never")
 	flags.StringVar(&f.remote, "remote", "", "suspend to this `store`: a folder, or s3://BUCKET/PREFIX?endpoint=URL&region=R")
 	flags.StringVar(&f.remoteKey, "remote-key", "", "the `file` with the key that the store's hosts share (default remote.key in the state folder)")
 	flags.IntVar(&f.spares, "spares", 2, "the `number` of empty jails to keep ready")
@@ -103,9 +111,9 @@ func parseTemplate(text string) (name string, spec bulkhead.Spec, err error) {
 			model, failure = vmm.ParseModel(value)
 			spec.CPUModel = string(model)
 		case "memory":
-			spec.Memory, failure = parseSize(value)
+			spec.Memory, failure = size.Parse(value)
 		case "disk":
-			spec.Disk, failure = parseSize(value)
+			spec.Disk, failure = size.Parse(value)
 		default:
 			failure = errors.New("the options are cpus, cpu-model, memory and disk")
 		}
@@ -123,9 +131,11 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	switch {
 	case err != nil:
 		return config, err
-	case config.MaxSandboxes < 1 || f.spares < 0:
+	case config.User == "" || f.socketGroup == "" && cmd.Flags().Changed("socket-group"):
+		return config, errors.New("--user and --socket-group cannot be empty")
+	case f.engine.MaxSandboxes < 1 || f.spares < 0:
 		return config, errors.New("--max-sandboxes must be positive, and --spares cannot be negative")
-	case config.Idle != 0 && config.Idle < time.Second:
+	case f.engine.Idle != 0 && f.engine.Idle < time.Second:
 		return config, errors.New("--idle is at least 1s, or 0 for never")
 	case (f.certificate == "") != (f.key == "") || f.certificate != "" && (f.listen == "" || f.noTLS):
 		return config, errors.New("--tls-cert and --tls-key go together, with --listen and without --no-tls")
@@ -135,18 +145,19 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	}
 	e := &config.Engine
 	e.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), logging))
+	e.Idle, e.MaxSandboxes, e.MaxMemory = f.engine.Idle, f.engine.MaxSandboxes, f.engine.MaxMemory
 	e.Spares, e.Remote, e.RemoteKeyFile = cmp.Or(f.spares, -1), f.remote, f.remoteKey
 	if strings.HasPrefix(f.remote, "s3://") {
 		e.RemoteCredentials = bulkhead.RemoteCredentials{
 			AccessKey: os.Getenv("AWS_ACCESS_KEY_ID"), SecretKey: os.Getenv("AWS_SECRET_ACCESS_KEY"), SessionToken: os.Getenv("AWS_SESSION_TOKEN"),
 		}
 	}
-	if config.MaxMemory == 0 {
+	if e.MaxMemory == 0 {
 		var host syscall.Sysinfo_t
 		if err := syscall.Sysinfo(&host); err != nil {
 			return config, os.NewSyscallError("sysinfo", err)
 		}
-		config.MaxMemory = 2 * int64(host.Totalram) * int64(host.Unit)
+		e.MaxMemory = 2 * int64(host.Totalram) * int64(host.Unit)
 	}
 	config.Templates = map[string]bulkhead.Spec{}
 	for _, text := range f.templates {
@@ -163,33 +174,18 @@ func (f *serveFlags) build(cmd *cobra.Command) (config daemon.Config, err error)
 	return config, err
 }
 
-func (f *serveFlags) listenTCP() (net.Listener, error) {
-	if f.certificate == "" {
-		return daemon.ListenTCP(f.listen, nil, f.noTLS)
-	}
-	certificate, err := tls.LoadX509KeyPair(f.certificate, f.key)
-	if err != nil {
-		return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
-	}
-	return daemon.ListenTCP(f.listen, &certificate, false)
-}
-
 func (f *serveFlags) run(cmd *cobra.Command, _ []string) (err error) {
 	config, err := f.build(cmd)
 	if err != nil {
 		return err
 	}
-	var listeners []net.Listener
-	var addresses []any
-	if f.listen != "" {
-		tcp, err := f.listenTCP()
-		if err != nil {
-			return err
-		}
-		defer tcp.Close()
-		listeners, addresses = append(listeners, tcp), append(addresses, "tcp", tcp.Addr().String())
+	var l listeners
+	defer l.close()
+	if err := f.open(&l, config.Engine.StateDir); err != nil {
+		return err
 	}
-	finishAudit, err := openAudit(cmd.Flags(), &config.Engine.Events, config.Engine.Logger)
+	log := config.Engine.Logger
+	finishAudit, err := openAudit(cmd.Flags(), &config.Engine.Events, log)
 	if err != nil {
 		return err
 	}
@@ -199,32 +195,22 @@ func (f *serveFlags) run(cmd *cobra.Command, _ []string) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
-	socket, err := daemon.ListenUnix(cmp.Or(f.socket, filepath.Join(config.Engine.StateDir, socketName)))
-	if err != nil {
-		return err
-	}
-	defer socket.Close()
-	log := config.Engine.Logger
-	if f.monitor != "" {
-		l, err := daemon.ListenTCP(f.monitor, nil, true)
-		if err != nil {
-			return err
-		}
+
+	if l.monitor != nil {
 		monitor := &http.Server{Handler: server.Monitor(), ReadTimeout: time.Minute, WriteTimeout: time.Minute}
 		defer monitor.Close()
 		go func() {
-			if err := monitor.Serve(l); !errors.Is(err, http.ErrServerClosed) {
+			if err := monitor.Serve(l.monitor); !errors.Is(err, http.ErrServerClosed) {
 				log.Error("the metrics are no longer served", "error", err)
 			}
 		}()
-		addresses = append(addresses, "monitor", l.Addr().String())
 	}
-	log.Info("listening", append(addresses, "socket", socket.Addr().String(), "version", version)...)
+	log.Info("listening", append(l.addresses, "version", version)...)
 	if err := notifyReady(); err != nil {
 		log.Warn("could not tell systemd that the daemon is ready", "error", err)
 	}
-	err = server.Serve(cmd.Context(), append(listeners, socket)...)
-	if hostIsGoingDown() {
+	err = server.Serve(cmd.Context(), l.api...)
+	if server.HostIsGoingDown() {
 		err = errors.Join(err, server.Drain(context.Background()))
 	}
 	return err

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 	kernelconfig "github.com/bulkhead-vm/bulkhead/kernel-config"
 )
 
@@ -75,14 +76,5 @@ func installKernel(from, to string) error {
 	if old, err := os.ReadFile(to); err == nil && bytes.Equal(old, kernel) {
 		return nil
 	}
-	f, err := os.CreateTemp(filepath.Dir(to), ".vmlinux-")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name())
-	_, err = f.Write(kernel)
-	if err := errors.Join(err, f.Chmod(0o644), f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), to)
+	return wholefile.File{Path: to, Mode: 0o644}.Write(kernel)
 }

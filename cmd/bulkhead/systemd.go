@@ -1,13 +1,9 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"net"
 	"os"
-	"os/exec"
-	"strings"
-	"time"
 )
 
 // notifyReady is for a unit with Type=notify. See sd_notify(3).
@@ -22,16 +18,4 @@ func notifyReady() error {
 	}
 	_, err = conn.Write([]byte("READY=1"))
 	return errors.Join(err, conn.Close())
-}
-
-// hostIsGoingDown tells a service's stop at a shutdown from one at an upgrade, which come
-// as the same signal.
-func hostIsGoingDown() bool {
-	if os.Getenv("INVOCATION_ID") == "" {
-		return false // systemd did not start this
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	state, _ := exec.CommandContext(ctx, "systemctl", "is-system-running").Output() // it fails for any state but one
-	return strings.TrimSpace(string(state)) == "stopping"
 }

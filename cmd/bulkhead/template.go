@@ -17,7 +17,7 @@ func newTemplateCommand() *cobra.Command {
 		Use:   "ls",
 		Short: "List the stored snapshots, apart from checkpoints",
 		Args:  cobra.NoArgs,
-		RunE: imageAction(func(cmd *cobra.Command, engine *bulkhead.Engine, _ []string) error {
+		RunE: withEngine(func(cmd *cobra.Command, engine *bulkhead.Engine, _ []string) error {
 			all, err := engine.Snapshots()
 			all = slices.DeleteFunc(all, func(s bulkhead.Snapshot) bool { return s.Checkpoint })
 			return errors.Join(err, printList(cmd, all, "NAME\tIMAGE\tCPUS\tMEMORY\tSIZE\tCREATED", func(s bulkhead.Snapshot) string {
@@ -27,9 +27,9 @@ func newTemplateCommand() *cobra.Command {
 		}),
 	}), &cobra.Command{
 		Use:   "rm NAME...",
-		Short: "Remove templates; sandboxes that were made from them go on",
+		Short: "Remove snapshots; sandboxes that were made from them go on",
 		Args:  cobra.MinimumNArgs(1),
-		RunE: imageAction(func(_ *cobra.Command, engine *bulkhead.Engine, names []string) (err error) {
+		RunE: withEngine(func(_ *cobra.Command, engine *bulkhead.Engine, names []string) (err error) {
 			for _, name := range names {
 				err = errors.Join(err, engine.RemoveSnapshot(name))
 			}

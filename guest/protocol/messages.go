@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // Text is a string of any bytes, which JSON alone would not keep.
@@ -200,6 +202,20 @@ type Exit struct {
 	OOM    bool `json:",omitempty"`
 }
 
+// Err returns an [*api.ExitError], or nil for a success.
+func (exit *Exit) Err() error {
+	if exit.Code == 0 && exit.Signal == 0 {
+		return nil
+	}
+	// A hostile guest must not be able to make a failure read as 0.
+	e := &api.ExitError{Code: min(max(exit.Code, 1), 255), OutOfMemory: exit.OOM}
+	if exit.Signal != 0 {
+		e.Signal = syscall.Signal(min(max(exit.Signal, 1), 64))
+		e.Code = 128 + int(e.Signal)
+	}
+	return e
+}
+
 // Entry describes a file.
 type Entry struct {
 	Name          Text
@@ -228,6 +244,8 @@ type Error struct {
 	Errno   int `json:",omitempty"`
 	// NotFound marks a command whose program does not exist.
 	NotFound bool `json:",omitempty"`
+	// Causes is as in [api.Failure]. Only a daemon that passes a tree on sets it.
+	Causes []string `json:",omitempty"`
 }
 
 // NewError describes err, which may be nil.

@@ -17,19 +17,16 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"syscall"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
 // Describe returns the entry for the file at location.
 func Describe(name, location string, info fs.FileInfo) (*protocol.Entry, error) {
-	stat := info.Sys().(*syscall.Stat_t)
+	modified, node := info.ModTime(), inodeOf(info)
 	e := &protocol.Entry{
 		Name: protocol.Text(name), Mode: info.Mode(), Size: info.Size(),
-		Seconds: stat.Mtim.Sec, Nano: stat.Mtim.Nsec, UID: stat.Uid, GID: stat.Gid,
+		Seconds: modified.Unix(), Nano: int64(modified.Nanosecond()), UID: node.uid, GID: node.gid,
 	}
 	if info.Mode()&fs.ModeSymlink == 0 {
 		return e, nil
@@ -48,6 +45,22 @@ func Pack(conn *protocol.Conn, root string) error {
 	}
 	p := packer{conn: conn, links: map[[2]uint64]protocol.Text{}}
 	return p.pack(".", root)
+}
+
+// Send is Pack, with the last reply if all went well.
+func Send(conn *protocol.Conn, root string) error {
+	if err := Pack(conn, root); err != nil {
+		return err
+	}
+	return conn.Send(protocol.Reply{})
+}
+
+// inode is what [fs.FileInfo] does not say. It is zero where the system does not either.
+type inode struct {
+	id       [2]uint64
+	uid, gid uint32
+	// shared means that it has several names.
+	shared bool
 }
 
 type packer struct {
@@ -70,12 +83,12 @@ func (p *packer) pack(name, location string) error {
 	if !entry.Mode.IsDir() {
 		return cmp.Or(p.conn.SendAll(f))
 	}
-	var system unix.Statfs_t
-	if unix.Fstatfs(int(f.Fd()), &system) == nil && (system.Type == unix.PROC_SUPER_MAGIC || system.Type == unix.SYSFS_MAGIC) {
+	if isKernelView(f) {
 		return nil
 	}
 	children, err := f.Readdirnames(0)
-	if _ = f.Close(); errors.Is(err, fs.ErrNotExist) {
+	_ = f.Close() // so that a deep tree holds few
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	slices.Sort(children)
@@ -100,14 +113,12 @@ func (p *packer) open(name, location string) (_ *protocol.Entry, f *os.File, err
 	if err != nil || entry.Target != "" {
 		return entry, nil, err
 	}
-	// The flags matter if the file has just been replaced by a link or a FIFO.
-	if f, err = os.OpenFile(location, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0); err != nil {
+	if f, err = os.OpenFile(location, readFlags, 0); err != nil {
 		return nil, nil, err
 	}
-	if stat := info.Sys().(*syscall.Stat_t); info.Mode().IsRegular() && stat.Nlink > 1 {
-		if entry.Target = p.links[[2]uint64{stat.Dev, stat.Ino}]; entry.Target == "" {
-			p.links[[2]uint64{stat.Dev, stat.Ino}] = entry.Name
-		}
+	if node := inodeOf(info); info.Mode().IsRegular() && node.shared {
+		entry.Target = p.links[node.id]
+		p.links[node.id] = cmp.Or(entry.Target, entry.Name)
 	}
 	return entry, f, nil
 }

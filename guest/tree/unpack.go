@@ -4,24 +4,20 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"math/rand/v2"
 	"os"
 	"path"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/links"
 )
 
 // ErrLimit means that a tree has too many entries or bytes.
-var ErrLimit = errors.New("over the limit")
+var ErrLimit = api.ErrLimit
 
 const (
 	maxPath = 4096
@@ -64,7 +60,7 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 	}
 	info, err := os.Stat(destination)
 	existed := err == nil && info.IsDir()
-	if !first.Mode.IsDir() && !existed && !strings.HasSuffix(destination, "/") {
+	if !first.Mode.IsDir() && !existed && !strings.HasSuffix(filepath.ToSlash(destination), "/") {
 		destination, name = filepath.Dir(destination), filepath.Base(destination)
 	}
 	if err := u.makeDestination(destination); err != nil {
@@ -79,7 +75,10 @@ func Unpack(conn *protocol.Conn, destination, name string, o Options) error {
 	if !first.Mode.IsDir() {
 		first.Name = protocol.Text(name)
 		err = named(first, u.file(first))
-	} else if u.made["."] = fs.ModeDir; !existed {
+	} else {
+		u.made["."] = fs.ModeDir
+	}
+	if first.Mode.IsDir() && !existed {
 		u.folders = append(u.folders, first)
 	}
 	for err == nil {
@@ -182,7 +181,7 @@ func (u *unpacker) add(e *protocol.Entry) (err error) {
 	case e.Mode.Type() == 0 && e.Target == "":
 		err = u.file(e)
 	case e.Mode.Type() == 0 && linked && kind == 0:
-		err = u.replace(name, func(_ int, temporary string) error {
+		err = u.replace(name, func(_ *openFolder, temporary string) error {
 			return u.root.Link(string(e.Target), path.Join(path.Dir(name), temporary))
 		})
 	default:
@@ -204,116 +203,4 @@ func named(e *protocol.Entry, err error) error {
 		return fmt.Errorf("%q: %w", e.Name, err)
 	}
 	return nil
-}
-
-// openFolder saves walking from the root for each of a folder's entries.
-type openFolder struct {
-	name string
-	file *os.File
-}
-
-func (f *openFolder) close() { _ = f.file.Close() } // it may be nil
-
-// enter returns a descriptor of a folder under the root, good until the next call.
-func (u *unpacker) enter(name string) (int, error) {
-	if u.current.name != name {
-		file, err := u.root.OpenFile(name, os.O_RDONLY|unix.O_DIRECTORY, 0)
-		if err != nil {
-			return -1, err
-		}
-		u.current.close()
-		u.current = openFolder{name, file}
-	}
-	return int(u.current.file.Fd()), nil
-}
-
-func (u *unpacker) folder(e *protocol.Entry) error {
-	parent, err := u.enter(path.Dir(string(e.Name)))
-	if err != nil {
-		return err
-	}
-	name := path.Base(string(e.Name))
-	if err := unix.Mkdirat(parent, name, 0o700); err != nil {
-		var stat unix.Stat_t
-		if unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW) != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
-			return err
-		}
-	}
-	u.folders = append(u.folders, e)
-	return nil
-}
-
-func (u *unpacker) finishFolder(e *protocol.Entry) error {
-	folder, err := u.enter(string(e.Name))
-	if err != nil {
-		return err
-	}
-	return cmp.Or(u.setOwner(folder, "."), setTime(folder, ".", e), u.current.file.Chmod(e.Mode&u.Modes))
-}
-
-func (u *unpacker) symlink(e *protocol.Entry) error {
-	return u.replace(string(e.Name), func(folder int, temporary string) error {
-		if err := unix.Symlinkat(string(e.Target), folder, temporary); err != nil {
-			return err
-		}
-		return cmp.Or(u.setOwner(folder, temporary), setTime(folder, temporary, e))
-	})
-}
-
-func (u *unpacker) file(e *protocol.Entry) error {
-	return u.replace(string(e.Name), func(folder int, temporary string) error {
-		fd, err := unix.Openat(folder, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-		if err != nil {
-			return err
-		}
-		f := os.NewFile(uintptr(fd), temporary)
-		// The owner goes before the mode, since a change of owner clears setuid.
-		return cmp.Or(u.content(f), u.setOwner(folder, temporary), f.Chmod(e.Mode&u.Modes), f.Close(), setTime(folder, temporary, e))
-	})
-}
-
-func (u *unpacker) content(f *os.File) error {
-	b := protocol.NewBuffer()
-	defer b.Free()
-	for body := u.conn.Body(); ; {
-		n, err := body.Read(b[:])
-		if err == io.EOF {
-			return nil
-		}
-		if err := cmp.Or(err, u.charge(int64(n))); err != nil {
-			return err
-		}
-		if _, err := f.Write(b[:n]); err != nil {
-			return err
-		}
-	}
-}
-
-// replace has create make a file beside name, and renames it into place.
-func (u *unpacker) replace(name string, create func(folder int, temporary string) error) error {
-	folder, err := u.enter(path.Dir(name))
-	if err != nil {
-		return err
-	}
-	temporary := ".bulkhead-" + strconv.FormatUint(rand.Uint64(), 36)
-	if err = create(folder, temporary); err == nil {
-		err = unix.Renameat(folder, temporary, folder, path.Base(name))
-	}
-	if err != nil {
-		_ = unix.Unlinkat(folder, temporary, 0) // it may not have been made
-	}
-	return err
-}
-
-func (u *unpacker) setOwner(folder int, name string) error {
-	if u.UID < 0 {
-		return nil
-	}
-	return unix.Fchownat(folder, name, u.UID, u.GID, unix.AT_SYMLINK_NOFOLLOW)
-}
-
-func setTime(folder int, name string, e *protocol.Entry) error {
-	// Larger numbers of nanoseconds have special meanings.
-	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: e.Seconds, Nsec: min(max(e.Nano, 0), 999_999_999)}}
-	return unix.UtimesNanoAt(folder, name, times, unix.AT_SYMLINK_NOFOLLOW)
 }

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 func main() {
@@ -37,25 +38,18 @@ func makeDisk(dir, out string) error {
 	if err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(filepath.Dir(out), ".mkdisk-")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name())
-	defer f.Close()
-	self, err := f.Stat()
-	if err != nil {
-		return err
-	}
-	p := packer{w: erofs.NewWriter(f), self: self, seen: map[[2]uint64]*erofs.Node{}}
-	root, err := p.pack(dir)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(p.w.Finish(root), f.Chmod(0o644), f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), out)
+	return wholefile.File{Path: out, Mode: 0o644, Volatile: true}.Fill(func(f *os.File) error {
+		self, err := f.Stat()
+		if err != nil {
+			return err
+		}
+		p := packer{w: erofs.NewWriter(f), self: self, seen: map[[2]uint64]*erofs.Node{}}
+		root, err := p.pack(dir)
+		if err != nil {
+			return err
+		}
+		return p.w.Finish(root)
+	})
 }
 
 type packer struct {

@@ -21,7 +21,8 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/process"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 )
 
 const (
@@ -30,54 +31,32 @@ const (
 	// Port is the guest port that the SDKs address this API to.
 	Port = 49983
 
-	// keepAlive is how often a quiet stream is written to, for the sake of proxies.
-	keepAlive = 30 * time.Second
 	// bodyTime is how long a client may take over a JSON request.
 	bodyTime = time.Minute
 )
 
 // Guest holds what the API remembers of one sandbox between requests.
 type Guest struct {
-	box *bulkhead.Sandbox
-	// attaching is held while a process is looked up and attached to.
-	attaching sync.Mutex
+	box      *bulkhead.Sandbox
+	commands *process.Table
 
 	mu       sync.Mutex
-	attached map[int]*attachment // by PID
-	timers   map[uint64]*time.Timer
 	watchers map[string]*poller
 }
 
 // New returns the API of box.
-func New(box *bulkhead.Sandbox) *Guest {
-	return &Guest{box: box, attached: map[int]*attachment{}, timers: map[uint64]*time.Timer{}, watchers: map[string]*poller{}}
+func New(box *bulkhead.Sandbox, commands *process.Table) *Guest {
+	return &Guest{box: box, commands: commands, watchers: map[string]*poller{}}
 }
 
-// Reset forgets the timeouts and watches of a guest whose connections have been cut.
+// Reset forgets the watches of a guest whose connections have been cut.
 func (g *Guest) Reset() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, timer := range g.timers {
-		timer.Stop()
-	}
 	for _, p := range g.watchers {
 		p.stop()
 	}
-	clear(g.timers)
 	clear(g.watchers)
-	clear(g.attached)
-}
-
-// Busy reports whether a command is running, or a watch is open.
-func (g *Guest) Busy(ctx context.Context) (bool, error) {
-	g.mu.Lock()
-	watched := len(g.watchers) > 0
-	g.mu.Unlock()
-	if watched {
-		return true, nil
-	}
-	running, err := g.listProcesses(ctx, nil, &rpc.Empty{})
-	return len(running.Processes) > 0, err
 }
 
 // Route is one call of the API. Serve writes the whole response, and returns the
@@ -94,16 +73,16 @@ func (r *Route) WaitsOutPause() bool {
 
 // Routes returns the API.
 func Routes() []Route {
-	const process, files = "/process.Process/", "/filesystem.Filesystem/"
+	const commands, files = "/process.Process/", "/filesystem.Filesystem/"
 	return append([]Route{
-		streaming(process+"Start", "Start a process, and follow it", (*Guest).start),
-		streaming(process+"Connect", "Follow a process", (*Guest).connect),
-		unary(process+"List", "List the running processes", (*Guest).listProcesses),
-		unary(process+"Update", "Resize a terminal", (*Guest).resize),
-		unary(process+"SendInput", "Write to a process", (*Guest).sendInput),
-		unary(process+"CloseStdin", "End a process's input", (*Guest).closeInput),
-		unary(process+"SendSignal", "Signal a process", (*Guest).signal),
-		stream[rpc.InputEvent, rpc.Empty](process+"StreamInput", "Write a stream to a process", (*Guest).streamInput),
+		streaming(commands+"Start", "Start a process, and follow it", (*Guest).start),
+		streaming(commands+"Connect", "Follow a process", (*Guest).connect),
+		unary(commands+"List", "List the running processes", (*Guest).listProcesses),
+		unary(commands+"Update", "Resize a terminal", (*Guest).resize),
+		unary(commands+"SendInput", "Write to a process", (*Guest).sendInput),
+		unary(commands+"CloseStdin", "End a process's input", (*Guest).closeInput),
+		unary(commands+"SendSignal", "Signal a process", (*Guest).signal),
+		stream[rpc.InputEvent, rpc.Empty](commands+"StreamInput", "Write a stream to a process", (*Guest).streamInput),
 		unary(files+"Stat", "Describe a file", (*Guest).stat),
 		unary(files+"MakeDir", "Make a folder and its parents", (*Guest).makeDir),
 		unary(files+"Move", "Rename a file", (*Guest).move),
@@ -143,10 +122,11 @@ func begin(r *http.Request, media string) (context.Context, context.CancelFunc, 
 
 // ReadRequest decodes a JSON body, within limits of size and time.
 func ReadRequest(w http.ResponseWriter, r *http.Request, request any) error {
-	return readWhole(w, request, func() ([]byte, error) { return io.ReadAll(http.MaxBytesReader(w, r.Body, rpc.MaxMessage)) })
+	return ReadWhole(w, request, func() ([]byte, error) { return io.ReadAll(http.MaxBytesReader(w, r.Body, rpc.MaxMessage)) })
 }
 
-func readWhole(w http.ResponseWriter, request any, read func() ([]byte, error)) error {
+// ReadWhole decodes what read returns, within a limit of time.
+func ReadWhole(w http.ResponseWriter, request any, read func() ([]byte, error)) error {
 	control := http.NewResponseController(w)
 	_ = control.SetReadDeadline(time.Now().Add(bodyTime)) // if the connection has gone, the read says so
 	data, err := read()
@@ -207,7 +187,7 @@ func stream[In, Out any](path, summary string, f func(*Guest, context.Context, h
 func streaming[In, Out any](path, summary string, f func(*Guest, context.Context, *http.Request, *In, func(Out) error) error) Route {
 	return stream[In, Out](path, summary, func(g *Guest, ctx context.Context, w http.ResponseWriter, r *http.Request) error {
 		var in In
-		err := readWhole(w, &in, func() ([]byte, error) {
+		err := ReadWhole(w, &in, func() ([]byte, error) {
 			data, err := rpc.Read(r.Body)
 			if err == nil {
 				// The server notices a lost client only once the body has been read to its end.

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 )
 
 const (
@@ -133,7 +133,6 @@ func (f *files) describe(name string, info fs.FileInfo) rpc.Entry {
 			entry.Type = entryType(target.Mode())
 		}
 	}
-	entry.RawPath, entry.RawTarget = rpc.RawIfNeeded(entry.Path), rpc.RawIfNeeded(entry.Target)
 	return entry
 }
 
@@ -147,7 +146,7 @@ func (f *files) entry(name string) (rpc.EntryReply, error) {
 
 func (g *Guest) stat(ctx context.Context, r *http.Request, in *rpc.Path) (out rpc.EntryReply, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolve(in.Exact())
+	name, err := f.resolve(in.Text)
 	if err != nil {
 		return out, err
 	}
@@ -156,7 +155,7 @@ func (g *Guest) stat(ctx context.Context, r *http.Request, in *rpc.Path) (out rp
 
 func (g *Guest) makeDir(ctx context.Context, r *http.Request, in *rpc.MakeDir) (out rpc.EntryReply, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolveGiven(in.Exact())
+	name, err := f.resolveGiven(in.Text)
 	if err != nil {
 		return out, err
 	}
@@ -169,7 +168,7 @@ func (g *Guest) makeDir(ctx context.Context, r *http.Request, in *rpc.MakeDir) (
 	// The SDKs take "already exists" to mean that there is a folder.
 	if errors.Is(err, fs.ErrExist) {
 		if info, failure := f.Stat(name); failure != nil || !info.IsDir() {
-			return out, rpc.Errorf(rpc.InvalidArgument, "%.200q exists, and is not a folder", in.Exact())
+			return out, rpc.Errorf(rpc.InvalidArgument, "%.200q exists, and is not a folder", in.Text)
 		}
 	}
 	return out, err
@@ -196,7 +195,7 @@ func (g *Guest) move(ctx context.Context, r *http.Request, in *rpc.Move) (out rp
 
 func (g *Guest) remove(ctx context.Context, r *http.Request, in *rpc.Path) (out rpc.Empty, err error) {
 	f := g.files(ctx, r)
-	name, err := f.resolveGiven(in.Exact())
+	name, err := f.resolveGiven(in.Text)
 	if err != nil {
 		return out, err
 	}
@@ -205,7 +204,7 @@ func (g *Guest) remove(ctx context.Context, r *http.Request, in *rpc.Path) (out 
 
 func (g *Guest) listDir(ctx context.Context, r *http.Request, in *rpc.ListDir) (out rpc.Entries, err error) {
 	f := g.files(ctx, r)
-	top, err := f.resolve(in.Exact())
+	top, err := f.resolve(in.Text)
 	if err != nil {
 		return out, err
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"io"
 	"maps"
@@ -12,38 +11,13 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/process"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 )
-
-// maxNote keeps a process's note well within the limit on a label.
-const maxNote = 16 << 10
-
-// note is what a listing shows and the agent does not keep. It rides in the
-// process's label, so it follows the process through forks and restarts.
-type note struct {
-	Tag      string            `json:"tag,omitempty"`
-	Dir      string            `json:"cwd,omitempty"`
-	Env      map[string]string `json:"envs,omitempty"`
-	Deadline time.Time         `json:"deadline,omitzero"`
-}
-
-func (n note) encode() string {
-	data, _ := json.Marshal(n) // strings and a near time cannot fail
-	if len(data) > maxNote && n.Env != nil {
-		return note{Tag: n.Tag, Dir: n.Dir, Deadline: n.Deadline}.encode()
-	}
-	return string(data)
-}
-
-func readNote(p *bulkhead.Process) (n note) {
-	_ = json.Unmarshal([]byte(p.Label), &n) // an embedder's label is no note
-	return n
-}
 
 // requestUser returns whom a request acts as, or "" for the sandbox's user.
 func requestUser(r *http.Request) string {
@@ -84,71 +58,35 @@ func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send 
 	}
 	cmd.User, cmd.KeepStdin = requestUser(r), in.Stdin == nil || *in.Stdin || in.Terminal != nil
 	deadline, _ := ctx.Deadline()
-	cmd.Label = note{in.Tag, in.Command.Dir, in.Command.Env, deadline}.encode()
+	note := process.Note{Tag: in.Tag, Dir: in.Command.Dir, Env: in.Command.Env, Deadline: deadline}
 	if in.Terminal != nil {
 		cmd.Terminal = new(terminalSize(in.Terminal))
 	}
-	f, err := g.attach(cmd, in.Terminal != nil)
+	f, err := g.commands.Start(cmd, note)
 	if errors.Is(err, bulkhead.ErrCommandNotFound) && in.Command.Program == "/bin/bash" && !in.Exact {
 		// The SDKs name bash for every command, and many images have none.
 		cmd.Args[0] = "/bin/sh"
 		if i := slices.Index(cmd.Args[:min(3, len(cmd.Args))], "-l"); i > 0 && cmd.Args[i-1] != "-c" {
 			cmd.Args = slices.Delete(cmd.Args, i, i+1)
 		}
-		f, err = g.attach(cmd, in.Terminal != nil)
+		f, err = g.commands.Start(cmd, note)
 	}
 	if err != nil {
 		return err
 	}
-	g.mu.Lock()
-	if !deadline.IsZero() && !f.ended {
-		g.killAtLocked(deadline, cmd.Process)
-	}
-	g.mu.Unlock()
-	return f.follow(ctx, send)
+	return follow(ctx, f, send)
 }
 
 func (g *Guest) connect(ctx context.Context, _ *http.Request, in *rpc.Target, send func(rpc.ProcessReply) error) error {
-	f, err := g.join(ctx, in.Process)
+	f, err := g.commands.Join(ctx, process.Selector(in.Process))
 	if err != nil {
 		return err
 	}
-	return f.follow(ctx, send)
-}
-
-// find prefers a running process to one that has exited unseen, which it returns
-// only if exited is set.
-func (g *Guest) find(ctx context.Context, want rpc.Selector, exited bool) (found *bulkhead.Process, err error) {
-	if (want.PID == 0) == (want.Tag == "") {
-		return nil, rpc.Errorf(rpc.InvalidArgument, "name a process by its pid or by its tag")
-	}
-	g.mu.Lock()
-	a := g.attached[want.PID]
-	g.mu.Unlock()
-	if a != nil {
-		return a.cmd.Process, nil
-	}
-	all, err := g.box.Processes(ctx)
-	if err != nil {
-		return nil, err
-	}
-	for _, p := range all {
-		if want.Tag == "" && p.PID != want.PID || want.Tag != "" && readNote(p).Tag != want.Tag {
-			continue
-		}
-		if !p.Exited {
-			return p, nil
-		}
-		found = p
-	}
-	if found == nil || !exited {
-		return nil, rpc.Errorf(rpc.NotFound, "there is no such process")
-	}
-	return found, nil
+	return follow(ctx, f, send)
 }
 
 func (g *Guest) withProcess(ctx context.Context, target rpc.Target, use func(*bulkhead.Process) error) (rpc.Empty, error) {
-	p, err := g.find(ctx, target.Process, false)
+	p, err := g.commands.Find(ctx, process.Selector(target.Process))
 	if err == nil {
 		err = use(p)
 	}
@@ -158,7 +96,7 @@ func (g *Guest) withProcess(ctx context.Context, target rpc.Target, use func(*bu
 func (g *Guest) listProcesses(ctx context.Context, _ *http.Request, _ *rpc.Empty) (out rpc.Processes, err error) {
 	all, err := g.box.Processes(ctx)
 	for _, p := range all {
-		if n := readNote(p); !p.Exited && len(p.Args) > 0 {
+		if n := process.ReadNote(p); !p.Exited && len(p.Args) > 0 {
 			out.Processes = append(out.Processes, rpc.Process{
 				Selector: rpc.Selector{PID: p.PID, Tag: n.Tag},
 				Command:  rpc.Command{Program: p.Args[0], Args: p.Args[1:], Env: n.Env, Dir: n.Dir},
@@ -197,7 +135,7 @@ func (g *Guest) streamInput(ctx context.Context, w http.ResponseWriter, r *http.
 		switch {
 		case err != nil:
 		case event.Start != nil:
-			p, err = g.find(ctx, event.Start.Process, false)
+			p, err = g.commands.Find(ctx, process.Selector(event.Start.Process))
 		case event.Data != nil && p == nil:
 			err = rpc.Errorf(rpc.InvalidArgument, "input came before its process was named")
 		case event.Data != nil:

@@ -17,7 +17,7 @@ import (
 	"syscall"
 
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 )
 
 const (

@@ -8,7 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/process"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
 )
 
 const (
@@ -68,7 +69,7 @@ func (g *Guest) watch(ctx context.Context, r *http.Request, in *rpc.Watch, send 
 			}
 		}
 	}()
-	quiet := time.NewTicker(keepAlive)
+	quiet := time.NewTicker(process.KeepAlive)
 	defer quiet.Stop()
 	event := rpc.WatchEvent{Start: &rpc.Empty{}}
 	for {

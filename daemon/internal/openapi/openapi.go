@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
 // Media types.
@@ -125,7 +127,7 @@ func (s schemas) of(t reflect.Type) object {
 		return object{"type": "string", "format": "date-time"}
 	case reflect.TypeFor[time.Duration]():
 		return object{"type": "integer", "description": "nanoseconds"}
-	case reflect.TypeFor[[]byte]():
+	case reflect.TypeFor[[]byte](), reflect.TypeFor[protocol.Text]():
 		return object{"type": "string", "format": "byte"}
 	}
 	switch t.Kind() {

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -22,20 +23,20 @@ const (
 
 // A dialError is a failure that has been audited. Its text is fit for the guest.
 type dialError struct {
-	event Event
+	event event
 	text  string
 }
 
 func (e *dialError) Error() string { return e.text }
 
-func (f *flow) denyDial(e Event) error {
+func (f *flow) denyDial(e event) error {
 	f.network.audit.record(e)
 	return &dialError{e, e.Reason}
 }
 
 // failDial keeps the cause for the audit, since it may describe the host's network.
 func (f *flow) failDial(text string, cause error) error {
-	e := f.event(KindError).failed(text + ": " + cause.Error())
+	e := f.event(api.EventError).failed(text + ": " + cause.Error())
 	if f.ctx.Err() == nil {
 		f.network.audit.record(e)
 	}
@@ -76,7 +77,7 @@ func (f *flow) routes(ctx context.Context) ([]route, error) {
 		return nil, f.failDial("the name does not resolve", err)
 	}
 	var routes []route
-	var denied *Event
+	var denied *event
 	for _, addr := range interleave(addrs) {
 		addrPort := netip.AddrPortFrom(addr.Unmap().WithZone(""), f.addr.Port())
 		dst := policy.Classify(addrPort, g.isHost)
@@ -84,7 +85,7 @@ func (f *flow) routes(ctx context.Context) ([]route, error) {
 		if d := r.check(rules); d.Allowed {
 			routes = append(routes, r)
 		} else if denied == nil {
-			denied = new(f.event(KindDial).decided(d))
+			denied = new(f.event(api.EventDial).decided(d))
 			denied.Address = r.address
 		}
 	}
@@ -131,7 +132,7 @@ func (f *flow) dial() (net.Conn, error) {
 func (f *flow) open(ctx context.Context, find func(context.Context) ([]route, error), tunnel bool) (net.Conn, error) {
 	n := f.network
 	if d := n.upstreams.take(); !d.Allowed {
-		return nil, f.denyDial(f.event(KindDial).decided(d))
+		return nil, f.denyDial(f.event(api.EventDial).decided(d))
 	}
 	routes, err := find(ctx)
 	if err != nil {
@@ -149,7 +150,7 @@ func (f *flow) open(ctx context.Context, find func(context.Context) ([]route, er
 		}
 		return nil, f.failDial(text, err)
 	}
-	e := f.event(KindDial)
+	e := f.event(api.EventDial)
 	e.Address = r.address
 	u := &upstream{Conn: socket, socket: socket, flow: f}
 	if !f.adopt(u) {

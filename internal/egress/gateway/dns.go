@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/net/dns/dnsmessage"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -22,7 +23,7 @@ const (
 func (n *Network) answer(query []byte) []byte {
 	var parser dnsmessage.Parser
 	header, err := parser.Start(query)
-	e := Event{Kind: KindDNS}
+	e := event{Kind: api.EventDNS}
 	if err != nil || header.Response || len(query) > maxQueryBytes {
 		n.audit.record(e.decided(refusal("not a DNS query")))
 		return nil
@@ -67,9 +68,9 @@ func (n *Network) resolve(reply *dnsmessage.Message, q dnsmessage.Question) poli
 	if !d.Allowed {
 		reply.RCode = dnsmessage.RCodeNameError
 	} else if q.Type == dnsmessage.TypeA {
-		addr, err := n.names.address(name)
+		addr, err := n.names.Address(name)
 		if err != nil {
-			n.audit.record(Event{Host: name}.failed(err.Error()))
+			n.audit.record(event{Host: name}.failed(err.Error()))
 			reply.RCode = dnsmessage.RCodeServerFailure
 			return d
 		}

@@ -2,9 +2,6 @@ package gateway
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"testing"
@@ -13,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/dns/dnsmessage"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -55,107 +53,19 @@ func TestAddressesSurviveAForkButNotItsPolicy(t *testing.T) {
 	w.serve(greet)
 	parent := w.box("allow *.example.com")
 	a, b := parent.lookup("a.example.com"), parent.lookup("b.example.com")
-	fork := newBox(t, parent.gateway).start(Options{Rules: compile(t, "allow b.example.com\nallow c.example.com"), Saved: parent.Save()})
+	fork := w.boxOn(parent.gateway, compile(t, "allow b.example.com\nallow c.example.com"), parent.names.Save())
 	assert.NotContains(t, []netip.Addr{a, b}, fork.lookup("c.example.com"))
 	assert.Equal(t, "hello from b.example.com", fork.get("http://"+b.String(), "Host", "b.example.com").body)
 	expectCut(t, fork.dial(a.String()+":80"))
-	assert.Equal(t, "--allow a.example.com", fork.await(KindConnect, false).Flag)
+	assert.Equal(t, "--allow a.example.com", fork.await(api.EventConnect, false).Flag)
 	expectCut(t, fork.dial("198.18.200.1:80"))
-}
-
-// labelled is a table with a map in place of its namespace.
-type labelled struct {
-	names
-	labels map[netip.Addr]string
-	err    error
-}
-
-func newLabelled() *labelled {
-	l := &labelled{labels: map[netip.Addr]string{}}
-	l.label = func(add map[netip.Addr]string, remove ...netip.Addr) error {
-		if l.err == nil {
-			for _, addr := range remove {
-				delete(l.labels, addr)
-			}
-			maps.Copy(l.labels, add)
-		}
-		return l.err
-	}
-	return l
-}
-
-func (l *labelled) give(t *testing.T, name string) netip.Addr {
-	addr, err := l.address(name)
-	require.NoError(t, err)
-	return addr
-}
-
-func TestAFullTableKeepsTheNamesInUse(t *testing.T) {
-	table := newLabelled()
-	require.NoError(t, table.restore(savedNames{}))
-	used, unused := table.give(t, "used.example.com"), table.give(t, "unused.example.com")
-	for i := range 70_000 {
-		name := fmt.Sprintf("%063d.%063d.%063d.%057d.com", i, 0, 0, 0)
-		if addr := table.give(t, name); table.name(addr) != name || table.name(used) != "used.example.com" {
-			t.Fatalf("name %d at %s spoiled the table", i, addr)
-		}
-		if i == 2*maxNames {
-			require.Empty(t, table.name(unused))
-		}
-	}
-	assert.Len(t, table.byName, maxNames)
-	restored, heir := newLabelled(), newLabelled()
-	require.NoError(t, restored.restore(table.save()))
-	assert.True(t, maps.Equal(table.labels, restored.labels))
-	require.NoError(t, heir.inherit(table.labels))
-	assert.Equal(t, used, heir.give(t, "used.example.com"))
-}
-
-func TestAnAddressIsGivenOnlyOnceItIsKept(t *testing.T) {
-	table := newLabelled()
-	require.NoError(t, table.restore(savedNames{}))
-	table.err = errors.New("no memory")
-	for range 2 {
-		_, err := table.address("example.com")
-		require.ErrorIs(t, err, table.err)
-	}
-	table.err = nil
-	assert.Equal(t, "example.com", table.labels[table.give(t, "example.com")])
-}
-
-func TestBadSavedStateIsRefused(t *testing.T) {
-	for data, want := range map[string]string{
-		`{"version":2,"names":7}`: "upgrade Bulkhead",
-		`{"version":1`:            "damaged",
-		`{}`:                      "damaged",
-		`{"version":1,"names":[{"name":"127.1","slot":1}]}`:                   "damaged",
-		`{"version":1,"names":[{"name":"a","slot":1},{"name":"b","slot":1}]}`: "damaged",
-	} {
-		s, err := decodeSaved([]byte(data))
-		if err == nil {
-			err = newLabelled().restore(s.savedNames)
-		}
-		assert.ErrorContains(t, err, want, data)
-	}
-}
-
-func FuzzSavedNames(f *testing.F) {
-	f.Add([]byte(`{"version":1,"last":65535,"names":[{"name":"example.com","slot":1}]}`))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		table, again := newLabelled(), newLabelled()
-		if s, err := decodeSaved(data); err == nil && table.restore(s.savedNames) == nil {
-			require.Equal(t, "new.example.com", table.name(table.give(t, "new.example.com")))
-			require.NoError(t, again.restore(table.save()))
-			require.Equal(t, table.save(), again.save())
-		}
-	})
 }
 
 func FuzzAnswer(f *testing.F) {
 	f.Add(question("example.com", dnsmessage.TypeA))
 	f.Add(question("example.org", dnsmessage.TypeALL))
 	f.Add([]byte("\x00\x07\x00\x00\x00\x02\x00\x00\x00\x00\x00\x00\xc0\x0c"))
-	b := newBox(f, newWorld(f).gateway(Config{})).start(Options{Rules: compile(f, "allow example.com"), Limits: Limits{LookupsPerSecond: maxLimit}})
+	b := newWorld(f).boxWith(api.Upstream{Limits: api.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
 	f.Fuzz(func(t *testing.T, query []byte) {
 		packed := b.answer(query)
 		if packed == nil {

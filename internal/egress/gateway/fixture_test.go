@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -19,6 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/dns/dnsmessage"
 
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
@@ -30,7 +32,9 @@ const sharedAddr = "11.0.0.1"
 // A world is the mock internet behind a gateway.
 type world struct {
 	t  testing.TB
-	ca *authority
+	ca *authority.Authority
+	// guests is the one that the guests trust.
+	guests *authority.Authority
 
 	mu       sync.Mutex
 	fallback string // the address of a name with no record
@@ -41,9 +45,11 @@ type world struct {
 }
 
 func newWorld(t testing.TB) *world {
-	ca, err := openAuthority(t.TempDir())
+	ca, err := authority.New()
 	require.NoError(t, err)
-	return &world{t: t, ca: ca, fallback: sharedAddr, records: map[string][]string{}, servers: map[string]string{}}
+	guests, err := authority.New()
+	require.NoError(t, err)
+	return &world{t: t, ca: ca, guests: guests, fallback: sharedAddr, records: map[string][]string{}, servers: map[string]string{}}
 }
 
 func (w *world) LookupNetIP(_ context.Context, _, name string) (addrs []netip.Addr, _ error) {
@@ -103,7 +109,7 @@ func (w *world) listen(address string) net.Listener {
 }
 
 // serveOn serves every version of HTTP, behind ca's certificates if it is set.
-func serveOn(t testing.TB, l net.Listener, ca *authority, h http.Handler) {
+func serveOn(t testing.TB, l net.Listener, ca *authority.Authority, h http.Handler) {
 	server := &http.Server{Handler: h, ErrorLog: quiet, Protocols: new(http.Protocols)}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)
@@ -150,10 +156,15 @@ func echoOn(l net.Listener, banner string) {
 	}()
 }
 
-func (w *world) gateway(c Config) *Gateway {
-	c.Dir, c.Resolver, c.RootCAs = w.t.TempDir(), w, w.ca.pem()
-	g, err := Open(c)
+func (w *world) realGateway(u api.Upstream) *Gateway {
+	u.Resolver, u.RootCAs = w, w.ca.PEM()
+	g, err := open(u, func() []byte { return nil })
 	require.NoError(w.t, err)
+	return g
+}
+
+func (w *world) gateway(u api.Upstream) *Gateway {
+	g := w.realGateway(u)
 	g.dial, g.isHost = w.dial, func(a netip.Addr) bool { return a.String() == "11.0.0.99" }
 	return g
 }
@@ -166,27 +177,9 @@ type fakeLink struct {
 	up, down     chan netfilter.Datagram
 	closed       chan struct{}
 	close        func()
-
-	mu       sync.Mutex
-	applyErr error
 }
 
-func (l *fakeLink) Tap() *os.File                   { return nil }
-func (l *fakeLink) TCP() net.Listener               { return l }
-func (l *fakeLink) Drops() (netfilter.Drops, error) { return netfilter.Drops{}, nil }
-func (l *fakeLink) WaitForDrops() error             { <-l.closed; return net.ErrClosed }
-func (l *fakeLink) Close() error                    { l.close(); return nil }
-
-func (l *fakeLink) Flows() ([]netfilter.Flow, error) { return nil, nil }
-func (l *fakeLink) Reset([]netfilter.Flow) error     { return nil }
-
-func (l *fakeLink) Label(map[netip.Addr]string, ...netip.Addr) error { return nil }
-
-func (l *fakeLink) Apply(...netfilter.Layer) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.applyErr
-}
+func (l *fakeLink) Close() error { l.close(); return nil }
 
 func (l *fakeLink) Accept() (net.Conn, error) {
 	select {
@@ -224,50 +217,63 @@ type box struct {
 	*Network
 	t      testing.TB
 	fake   *fakeLink
-	events chan Event
+	events chan api.Event
+	ca     *authority.Authority
 	mu     sync.Mutex // pairs each dial with its accept
 }
 
-func compile(t testing.TB, file string, secrets ...Secret) *Rules {
+func compile(t testing.TB, file string, secrets ...api.Secret) *Rules {
 	p, err := policy.ParseFile("test", strings.NewReader(file))
 	require.NoError(t, err)
-	rules, err := Compile(p, secrets)
+	p.Secrets = secrets
+	rules, err := Compile(p)
 	require.NoError(t, err)
 	return rules
 }
 
-func newBox(t testing.TB, g *Gateway) *box {
+func (w *world) boxOn(g *Gateway, rules *Rules, known names.Saved) *box {
 	l := &fakeLink{
-		Listener: listen(t), conns: make(chan net.Conn), closed: make(chan struct{}),
+		Listener: listen(w.t), conns: make(chan net.Conn), closed: make(chan struct{}),
 		up: make(chan netfilter.Datagram), down: make(chan netfilter.Datagram, 100),
 	}
 	l.close = sync.OnceFunc(func() { close(l.closed) })
-	b := &box{Network: newNetwork(g, l, l), t: t, fake: l, events: make(chan Event, 10_000)}
-	t.Cleanup(func() { require.NoError(t, b.Close()) })
+	b := w.serveGuest(g, l, l, rules, known)
+	b.fake = l
 	return b
 }
 
-func (b *box) start(o Options) *box {
-	o.Events = func(e Event) {
-		select {
-		case b.events <- e:
-		default:
-		}
-	}
-	require.NoError(b.t, b.Start(o))
+func (w *world) serveGuest(g *Gateway, listener net.Listener, packets PacketConn, rules *Rules, known names.Saved) *box {
+	table, err := names.NewTable(known, func(names.Change) error { return nil })
+	require.NoError(w.t, err)
+	b := &box{t: w.t, events: make(chan api.Event, 10_000), ca: w.guests}
+	b.Network = g.serve(listener, packets, Options{
+		Rules: rules, Names: table, Connected: func() {},
+		Authority: func() (*authority.Authority, error) { return w.guests, nil },
+		Events: func(e api.Event) {
+			select {
+			case b.events <- e:
+			default:
+			}
+		},
+	})
+	w.t.Cleanup(b.Close)
 	return b
 }
 
-func (w *world) box(file string, secrets ...Secret) *box {
-	return newBox(w.t, w.gateway(Config{})).start(Options{Rules: compile(w.t, file, secrets...)})
+func (w *world) boxWith(u api.Upstream, file string) *box {
+	return w.boxOn(w.gateway(u), compile(w.t, file), names.Saved{})
 }
 
-func (b *box) update(file string, secrets ...Secret) {
-	require.NoError(b.t, b.Update(compile(b.t, file, secrets...)))
+func (w *world) box(file string, secrets ...api.Secret) *box {
+	return w.boxOn(w.gateway(api.Upstream{}), compile(w.t, file, secrets...), names.Saved{})
+}
+
+func (b *box) update(file string, secrets ...api.Secret) {
+	b.Update(compile(b.t, file, secrets...))
 }
 
 // await returns the next event of a kind and a verdict.
-func (b *box) await(kind Kind, allowed bool) Event {
+func (b *box) await(kind api.EventKind, allowed bool) api.Event {
 	for {
 		select {
 		case e := <-b.events:
@@ -330,14 +336,14 @@ func (b *box) dial(address string) net.Conn {
 	return c
 }
 
-func trusting(ca *authority, name string) *tls.Config {
+func trusting(ca *authority.Authority, name string) *tls.Config {
 	roots := x509.NewCertPool()
-	roots.AddCert(ca.certificate)
+	roots.AppendCertsFromPEM(ca.PEM())
 	return &tls.Config{RootCAs: roots, ServerName: name}
 }
 
 func (b *box) client(version int) *http.Client {
-	transport := &http.Transport{DialContext: b.dialContext, TLSClientConfig: trusting(b.gateway.authority, ""), Protocols: new(http.Protocols)}
+	transport := &http.Transport{DialContext: b.dialContext, TLSClientConfig: trusting(b.ca, ""), Protocols: new(http.Protocols)}
 	transport.Protocols.SetHTTP1(version == 1)
 	transport.Protocols.SetHTTP2(version == 2)
 	transport.Protocols.SetUnencryptedHTTP2(version == 2)
@@ -407,11 +413,11 @@ func expectCut(t testing.TB, c net.Conn) {
 }
 
 func (b *box) dialTLS(name, port string) net.Conn {
-	return tls.Client(b.dial(name+":"+port), trusting(b.gateway.authority, name))
+	return tls.Client(b.dial(name+":"+port), trusting(b.ca, name))
 }
 
 func tlsListener(t testing.TB, w *world, address, name string) net.Listener {
-	certificate, err := w.ca.issue(name)
+	certificate, err := w.ca.Issue(name)
 	require.NoError(t, err)
 	return tls.NewListener(w.listen(address), &tls.Config{Certificates: []tls.Certificate{*certificate}})
 }

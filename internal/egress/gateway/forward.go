@@ -13,13 +13,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
 // An exchange is an allowed request and its response.
 type exchange struct {
 	*session
-	event    Event
+	event    event
 	header   http.Header // with the secrets in it
 	swap     swap
 	scrubber *scrubber // nil if there is nothing to scrub
@@ -94,9 +95,9 @@ func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 	if dial, ok := errors.AsType[*dialError](err); ok {
 		e, status := dial.event, http.StatusForbidden
 		e.Method, e.Path, e.Reason = x.event.Method, x.event.Path, dial.text
-		if e.Kind == KindError {
+		if e.Kind == api.EventError {
 			status = http.StatusBadGateway
-		} else if e.Rule == RuleLimit {
+		} else if e.Rule == api.RuleLimit {
 			status = http.StatusTooManyRequests
 		}
 		if r.ProtoMajor == 1 {

@@ -4,11 +4,11 @@ package gateway
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"strings"
 	"testing"
 
@@ -16,7 +16,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/internal/testkit/nettest"
+	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
 // The mock servers are on a machine of their own, whose link is the test's.
@@ -34,14 +38,9 @@ type lab struct {
 }
 
 func newLab(t testing.TB) *lab {
-	// This machine's root certificates are slow to read, and of no use here.
-	t.Setenv("SSL_CERT_FILE", os.DevNull)
-	t.Setenv("SSL_CERT_DIR", t.TempDir())
 	l := &lab{world: newWorld(t), server: nettest.NewServer(t, serverAddr+"/24", hostAddr+"/24")}
 	l.fallback = serverAddr
-	var err error
-	l.Gateway, err = Open(Config{Dir: t.TempDir(), Resolver: l.world, RootCAs: l.ca.pem()})
-	require.NoError(t, err)
+	l.Gateway = l.realGateway(api.Upstream{})
 	return l
 }
 
@@ -63,17 +62,38 @@ func (l *lab) serve(h http.Handler) {
 type guest struct {
 	*box
 	*nettest.Machine
+	namespace *netfilter.Namespace
 }
 
-func (l *lab) guest(o Options) guest {
-	n, err := l.Prepare()
+// guest does what package egress and the root helper would.
+func (l *lab) guest(file string) guest {
+	namespace, err := netfilter.New()
 	require.NoError(l.t, err)
-	l.t.Cleanup(func() { require.NoError(l.t, n.Close()) })
-	settings := l.Guest()
-	return guest{
-		(&box{Network: n, t: l.t, events: make(chan Event, 1000)}).start(o),
-		nettest.NewGuest(l.t, n.Tap(), settings.Address.String(), settings.MAC.String(), settings.Router.String()),
+	tap := namespace.TakeTap()
+	l.t.Cleanup(func() { require.NoError(l.t, errors.Join(namespace.Close(), tap.Close())) })
+	files, err := namespace.OpenSockets()
+	require.NoError(l.t, err)
+	defer calls.CloseAll(files)
+	listener, packets, err := netfilter.NewSockets(files)
+	require.NoError(l.t, err)
+	g := guest{
+		l.serveGuest(l.Gateway, listener, packets, compile(l.t, ""), names.Saved{}),
+		nettest.NewGuest(l.t, tap, fmt.Sprint(netfilter.GuestAddr, "/", netfilter.PrefixBits), netfilter.GuestMAC, netfilter.GatewayAddr), namespace,
 	}
+	g.update(file)
+	return g
+}
+
+func (g guest) update(file string) {
+	rules := compile(g.t, file)
+	require.NoError(g.t, g.namespace.Apply(rules.Layers()...))
+	g.Update(rules)
+}
+
+func (g guest) countDrops() {
+	drops, err := g.namespace.Drops()
+	require.NoError(g.t, err)
+	g.Dropped(drops)
 }
 
 func (g guest) resolver(server string) *net.Resolver {
@@ -113,7 +133,7 @@ func (g guest) client(version int) *http.Client {
 }
 
 func (g guest) denials() (lines []string) {
-	for _, d := range g.Denials() {
+	for _, d := range g.Totals().Denials {
 		lines = append(lines, d.String())
 	}
 	return lines
@@ -122,14 +142,14 @@ func (g guest) denials() (lines []string) {
 func TestHostAGuestGainsNothingByChoosingAddresses(t *testing.T) {
 	l := newLab(t)
 	l.serve(http.HandlerFunc(greet))
-	g := l.guest(Options{Rules: compile(t, "allow good.example.com internal")})
+	g := l.guest("allow good.example.com internal")
 	assert.Equal(t, "hello from good.example.com", do(t, g.client(2), "GET", "https://good.example.com").body)
 
 	_, err := g.connect(t.Context(), "tcp", "other.example.com:443")
 	require.ErrorContains(t, err, "no such host")
 	g.refused(serverAddr + ":443")
-	// This event comes with nobody asking for it.
-	assert.Equal(t, serverAddr, g.await(KindPacket, false).Host)
+	g.countDrops()
+	assert.Equal(t, serverAddr, g.await(api.EventPacket, false).Host)
 	g.refused(hostAddr + ":443")
 	g.refused(routerAddr.String() + ":443")
 	g.refused("good.example.com:22")
@@ -139,7 +159,8 @@ func TestHostAGuestGainsNothingByChoosingAddresses(t *testing.T) {
 
 	lookups, _ := l.seen()
 	assert.Equal(t, []string{"good.example.com."}, lookups)
-	require.NoError(t, g.Close())
+	g.countDrops()
+	g.Close()
 	assert.ElementsMatch(t, []string{
 		"other.example.com: no rule allows this name; to allow it, add --allow other.example.com",
 		"tcp 10.99.0.2:443: no rule names this private address and port; to allow it, add --allow tcp://10.99.0.2:443",
@@ -161,7 +182,7 @@ func TestHostTheHostIsClosedEvenInsideAnAllowedRange(t *testing.T) {
 	echoOn(onHost, "")
 	l.resolve("host.example.com", hostAddr)
 	const file = "allow 10.99.0.0/24\nallow host.example.com:7 internal passthrough\n"
-	g := l.guest(Options{Rules: compile(t, file)})
+	g := l.guest(file)
 	echoed(t, g.dial("tcp", serverAddr+":7"))
 	for _, address := range []string{hostAddr + ":7", "host.example.com:7"} {
 		// The reset can overtake the dial.
@@ -170,7 +191,7 @@ func TestHostTheHostIsClosedEvenInsideAnAllowedRange(t *testing.T) {
 			_ = c.Close()
 		}
 	}
-	assert.Len(t, g.Denials(), 2)
+	assert.Len(t, g.Totals().Denials, 2)
 	g.update(file + "allow " + hostAddr)
 	echoed(t, g.dial("tcp", hostAddr+":7"))
 }
@@ -187,7 +208,7 @@ func TestHostALargeUpdateCutsTCPAndUDP(t *testing.T) {
 		}
 		return err
 	}))
-	g := l.guest(Options{Rules: compile(t, "allow "+serverAddr+":7")})
+	g := l.guest("allow " + serverAddr + ":7")
 	tcp, udp := g.dial("tcp", serverAddr+":7"), g.dial("udp", serverAddr+":7")
 	echoed(t, tcp)
 	echoed(t, udp)
@@ -204,24 +225,4 @@ func TestHostALargeUpdateCutsTCPAndUDP(t *testing.T) {
 	g.refused(serverAddr + ":9998")
 	echoed(t, g.dial("tcp", serverAddr+":9999"))
 	echoed(t, g.dial("tcp", "n2499.example.com:9999"))
-}
-
-func TestHostANetworkLeavesNoDescriptors(t *testing.T) {
-	l := newLab(t)
-	descriptors := func() int {
-		entries, err := os.ReadDir("/proc/self/fd")
-		require.NoError(t, err)
-		return len(entries)
-	}
-	before := descriptors()
-	for _, started := range []bool{false, true} {
-		n, err := l.Prepare()
-		require.NoError(t, err)
-		if started {
-			require.NoError(t, n.Start(Options{}))
-		}
-		require.NoError(t, n.Close())
-	}
-	// Earlier tests' mocks may still be closing theirs.
-	assert.LessOrEqual(t, descriptors(), before)
 }

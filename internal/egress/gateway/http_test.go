@@ -14,6 +14,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 )
 
 func TestAllowedRequestsArriveUnchanged(t *testing.T) {
@@ -35,11 +38,11 @@ func TestAllowedRequestsArriveUnchanged(t *testing.T) {
 			assert.Equal(t, scheme == "https", r.TLS != nil)
 			assert.Equal(t, "a=b", r.Header.Get("Cookie"))
 			assert.NotContains(t, r.Header, "X-Forwarded-For")
-			e := b.await(KindRequest, true)
+			e := b.await(api.EventRequest, true)
 			assert.Equal(t, "allow *.example.com /x%2Fy//z", e.Rule+" "+e.Path)
 		}
-		assert.NotZero(t, b.Counters().BytesReceived)
-		assert.Empty(t, b.Denials())
+		assert.NotZero(t, b.Totals().Traffic.BytesReceived)
+		assert.Empty(t, b.Totals().Denials)
 	})
 }
 
@@ -50,7 +53,7 @@ func TestAnotherNameOnTheSameAddressIsRefusedEveryWay(t *testing.T) {
 
 	assert.False(t, b.lookup("other.example.com").IsValid(), "by name")
 	expectCut(t, b.dial(sharedAddr+":443"))
-	config := trusting(b.gateway.authority, "other.example.com")
+	config := trusting(b.ca, "other.example.com")
 	config.InsecureSkipVerify = true
 	require.ErrorContains(t, tls.Client(b.dial("good.example.com:443"), config).Handshake(), "unrecognized name")
 	eachVersion(t, func(t *testing.T, version int) {
@@ -109,7 +112,7 @@ func TestOddRequestsStayOnTheirName(t *testing.T) {
 func TestAMalformedRequestIsAudited(t *testing.T) {
 	b := newWorld(t).box("allow example.com")
 	assert.Equal(t, 400, status(t, b.dial("example.com:80"), "GET / HTTP/1.1\r\nno colon\r\n\r\n"))
-	assert.Contains(t, b.await(KindRequest, false).Reason, "malformed")
+	assert.Contains(t, b.await(api.EventRequest, false).Reason, "malformed")
 }
 
 func TestAGetWithABodyIsTheLastOnItsUpstreamConnection(t *testing.T) {
@@ -153,7 +156,7 @@ func TestUpstreamCertificatesAreVerified(t *testing.T) {
 		got := b.get(url)
 		assert.Equal(t, http.StatusBadGateway, got.status)
 		assert.Contains(t, got.body, "certificate is not trusted")
-		assert.Contains(t, b.await(KindError, false).Reason, "x509")
+		assert.Contains(t, b.await(api.EventError, false).Reason, "x509")
 	}
 }
 
@@ -280,9 +283,9 @@ func TestWebSocketsWorkUnlessTheHostIsReadOnly(t *testing.T) {
 
 func TestOtherProtocolsOnAnInspectedPortFailWithTheRemedy(t *testing.T) {
 	w := newWorld(t)
-	b := newBox(t, w.gateway(Config{}))
-	b.helloTimeout = time.Millisecond
-	b.start(Options{Rules: compile(t, "allow example.com:25,80,443")})
+	g := w.gateway(api.Upstream{})
+	g.helloTimeout = time.Millisecond
+	b := w.boxOn(g, compile(t, "allow example.com:25,80,443"), names.Saved{})
 	for address, hello := range map[string]string{"example.com:80": "SSH-2.0-OpenSSH_9.2 Debian\r\n", "example.com:25": ""} {
 		c := b.dial(address)
 		if hello != "" {
@@ -290,10 +293,10 @@ func TestOtherProtocolsOnAnInspectedPortFailWithTheRemedy(t *testing.T) {
 		}
 		_, err := c.Read(make([]byte, 1))
 		require.Error(t, err)
-		assert.Equal(t, "--allow '"+address+" passthrough'", b.await(KindConnect, false).Flag)
+		assert.Equal(t, "--allow '"+address+" passthrough'", b.await(api.EventConnect, false).Flag)
 	}
 	require.Error(t, tls.Client(b.dial("example.com:443"), trusting(w.ca, "example.com")).Handshake())
-	assert.Equal(t, "--allow 'example.com:443 passthrough'", b.await(KindTLS, false).Flag)
+	assert.Equal(t, "--allow 'example.com:443 passthrough'", b.await(api.EventTLS, false).Flag)
 	_, dials := w.seen()
 	assert.Empty(t, dials)
 }

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -45,7 +46,7 @@ func (f *flow) inspect(allowed policy.Decision) {
 		return
 	}
 	if !understood {
-		f.deny(KindConnect, f.needsPassThrough(allowed, "the guest spoke neither HTTP nor TLS"))
+		f.deny(api.EventConnect, f.needsPassThrough(allowed, "the guest spoke neither HTTP nor TLS"))
 		return
 	}
 	var c net.Conn = &replayConn{f.guest, start}
@@ -65,7 +66,7 @@ func (f *flow) needsPassThrough(allowed policy.Decision, reason string) policy.D
 	d := policy.Decision{Rule: allowed.Rule, Reason: reason}
 	// Passing through would lift the limits, so a guest must not prompt for it.
 	if !allowed.Limited && f.name != policy.Public {
-		d.Flag = rule.Flag()
+		d.Flag = policy.Flag(rule)
 	}
 	return d
 }
@@ -106,10 +107,14 @@ func (f *flow) handshake(c net.Conn, allowed policy.Decision) net.Conn {
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 			if d := f.checkName("TLS server name", hello.ServerName); !d.Allowed {
 				denied = true
-				n.audit.record(f.event(KindTLS).decided(d))
+				n.audit.record(f.event(api.EventTLS).decided(d))
 				return nil, nil // With no certificate, the alert is unrecognized_name.
 			}
-			return n.leaves.get(n.authority, f.name)
+			signer, err := n.authority()
+			if err != nil {
+				return nil, err
+			}
+			return n.leaves.get(signer, f.name)
 		},
 	}
 	server := tls.Server(c, config)
@@ -119,7 +124,7 @@ func (f *flow) handshake(c net.Conn, allowed policy.Decision) net.Conn {
 	}
 	if !denied && f.ctx.Err() == nil {
 		reason := "the guest's TLS handshake failed, as it does if the client pins certificates or has roots of its own: " + err.Error()
-		n.audit.record(f.event(KindTLS).decided(f.needsPassThrough(allowed, reason)))
+		n.audit.record(f.event(api.EventTLS).decided(f.needsPassThrough(allowed, reason)))
 	}
 	return nil
 }
@@ -154,7 +159,7 @@ func (f *flow) serveHTTP(c net.Conn, secure bool) {
 	_ = server.Serve(l)
 	s.finish()
 	if s.unseen.Load() && f.ctx.Err() == nil {
-		f.network.audit.record(f.event(KindRequest).decided(refusal("the request is malformed, incomplete or too large to read")))
+		f.network.audit.record(f.event(api.EventRequest).decided(refusal("the request is malformed, incomplete or too large to read")))
 	}
 }
 

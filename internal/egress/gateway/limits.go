@@ -6,19 +6,9 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
-
-// Limits caps what one sandbox can ask of the gateway. A zero field takes its
-// default. A rate admits a burst of one second's worth.
-type Limits struct {
-	Connections          int // open at once, for each of guest TCP, upstream TCP and UDP; 512
-	Requests             int // HTTP requests in progress; 512
-	HeaderBytes          int // in a request or a response; 64 KiB
-	ConnectionsPerSecond int // 2,000
-	RequestsPerSecond    int // 5,000
-	LookupsPerSecond     int // DNS queries; 5,000
-}
 
 const maxLimit = 1 << 24
 
@@ -32,13 +22,7 @@ const (
 	helloTimeout = 10 * time.Second
 )
 
-// Check returns the error that [Network.Start] would for these limits.
-func (l Limits) Check() error {
-	_, err := l.withDefaults()
-	return err
-}
-
-func (l Limits) withDefaults() (Limits, error) {
+func withDefaults(l api.TrafficLimits) (api.TrafficLimits, error) {
 	for field, fallback := range map[*int]int{
 		&l.Connections: 512, &l.Requests: 512, &l.HeaderBytes: 64 << 10,
 		&l.ConnectionsPerSecond: 2000, &l.RequestsPerSecond: 5000, &l.LookupsPerSecond: 5000,
@@ -53,11 +37,8 @@ func (l Limits) withDefaults() (Limits, error) {
 	return l, nil
 }
 
-// RuleLimit is the Rule of an event that one of the [Limits] decided.
-const RuleLimit = "limit"
-
 func overLimit(limit int, what string) policy.Decision {
-	return policy.Decision{Rule: RuleLimit, Reason: fmt.Sprintf("the sandbox is at its limit of %d %s", limit, what)}
+	return policy.Decision{Rule: api.RuleLimit, Reason: fmt.Sprintf("the sandbox is at its limit of %d %s", limit, what)}
 }
 
 // A quota bounds how many of something are in use, how fast they begin, or both.

@@ -3,7 +3,6 @@ package gateway
 import (
 	"crypto/tls"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -16,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -25,7 +25,7 @@ func TestAnAllowedNameCannotResolveIntoAClosedRange(t *testing.T) {
 	for _, addr := range []string{"10.1.2.3", "::ffff:10.1.2.3", "fd12::1", "127.0.0.1", "11.0.0.99", "11.0.0.65"} {
 		w.resolve("example.com", addr)
 		assert.Equal(t, http.StatusForbidden, b.get("https://example.com").status, addr)
-		assert.Contains(t, b.await(KindDial, false).Address, strings.TrimPrefix(addr, "::ffff:"))
+		assert.Contains(t, b.await(api.EventDial, false).Address, strings.TrimPrefix(addr, "::ffff:"))
 	}
 	_, dials := w.seen()
 	assert.Empty(t, dials)
@@ -48,8 +48,8 @@ func TestAnInternalNameDoesNotOpenItsRange(t *testing.T) {
 	assert.Contains(t, b.get("http://www.example.com").body, "add --allow 'www.example.com internal'")
 	expectCut(t, b.dial("10.1.2.3:80"))
 	expectCut(t, b.dial("11.0.0.99:80"))
-	assert.Contains(t, b.await(KindConnect, false).Reason, "private address")
-	assert.Contains(t, b.await(KindConnect, false).Reason, "host address")
+	assert.Contains(t, b.await(api.EventConnect, false).Reason, "private address")
+	assert.Contains(t, b.await(api.EventConnect, false).Reason, "host address")
 }
 
 func TestAFailedDialIsAnErrorAndNotADenial(t *testing.T) {
@@ -58,8 +58,8 @@ func TestAFailedDialIsAnErrorAndNotADenial(t *testing.T) {
 	b := w.box("allow *.example.com")
 	assert.Equal(t, "Bulkhead could not complete GET gone.example.com:80/: the name does not resolve\n", b.get("http://gone.example.com").body)
 	assert.Equal(t, http.StatusBadGateway, b.get("http://down.example.com").status)
-	assert.EqualValues(t, 2, b.Counters().Errors)
-	assert.Empty(t, b.Denials())
+	assert.EqualValues(t, 2, b.Totals().Traffic.Errors)
+	assert.Empty(t, b.Totals().Denials)
 	assert.Empty(t, b.upstreams.slots)
 }
 
@@ -77,7 +77,7 @@ func TestRelaysLetTheServerSpeakFirstAndHalfClose(t *testing.T) {
 		assert.Equal(t, "\x16last words", string(rest))
 	}
 	expectCut(t, b.dial("mail.example.com:26"))
-	assert.Equal(t, "--allow mail.example.com:26", b.await(KindConnect, false).Flag)
+	assert.Equal(t, "--allow mail.example.com:26", b.await(api.EventConnect, false).Flag)
 }
 
 func TestPassThroughShowsTheServersOwnCertificateForItsOwnName(t *testing.T) {
@@ -86,7 +86,7 @@ func TestPassThroughShowsTheServersOwnCertificateForItsOwnName(t *testing.T) {
 	b := w.box("allow pinned.example.com passthrough\nallow other.example.com")
 	assert.Equal(t, 200, status(t, tls.Client(b.dial("pinned.example.com:443"), trusting(w.ca, "pinned.example.com")), "GET / HTTP/1.0\r\n\r\n"))
 	require.Error(t, tls.Client(b.dial("pinned.example.com:443"), trusting(w.ca, "other.example.com")).Handshake())
-	assert.Contains(t, b.await(KindTLS, false).Reason, "other.example.com")
+	assert.Contains(t, b.await(api.EventTLS, false).Reason, "other.example.com")
 }
 
 func (w *world) echoUDP(address string) {
@@ -109,7 +109,7 @@ func echoPackets(server net.PacketConn) {
 }
 
 func (b *box) sendUDP(fromPort uint16, to string) netfilter.Datagram {
-	d := netfilter.Datagram{Guest: netip.AddrPortFrom(b.gateway.Guest().Address.Addr(), fromPort), Remote: netip.MustParseAddrPort(to), Payload: []byte("ping")}
+	d := netfilter.Datagram{Guest: netip.AddrPortFrom(netip.MustParseAddr(netfilter.GuestAddr), fromPort), Remote: netip.MustParseAddrPort(to), Payload: []byte("ping")}
 	b.fake.up <- d
 	return d
 }
@@ -117,7 +117,7 @@ func (b *box) sendUDP(fromPort uint16, to string) netfilter.Datagram {
 func TestUDPFlowsAreCheckedCappedAndRevoked(t *testing.T) {
 	w := newWorld(t)
 	w.echoUDP(sharedAddr + ":123")
-	b := newBox(t, w.gateway(Config{})).start(Options{Rules: compile(t, "allow udp://11.0.0.0/24:123"), Limits: Limits{Connections: 2}})
+	b := w.boxWith(api.Upstream{Limits: api.TrafficLimits{Connections: 2}}, "allow udp://11.0.0.0/24:123")
 	for port := range uint16(5) {
 		assert.Equal(t, b.sendUDP(port+1, sharedAddr+":123"), <-b.fake.down)
 	}
@@ -125,12 +125,12 @@ func TestUDPFlowsAreCheckedCappedAndRevoked(t *testing.T) {
 	assert.Len(t, b.udp.byKey, 2)
 	b.udp.mu.Unlock()
 	b.sendUDP(1, "11.0.0.99:123")
-	assert.Contains(t, b.await(KindConnect, false).Reason, "host address")
+	assert.Contains(t, b.await(api.EventConnect, false).Reason, "host address")
 
 	b.update("")
 	b.sendUDP(5, sharedAddr+":123")
-	assert.Equal(t, "udp", b.await(KindRevoke, false).Protocol)
-	assert.Equal(t, "--allow udp://"+sharedAddr+":123", b.await(KindConnect, false).Flag)
+	assert.Equal(t, "udp", b.await(api.EventRevoke, false).Protocol)
+	assert.Equal(t, "--allow udp://"+sharedAddr+":123", b.await(api.EventConnect, false).Flag)
 	assert.Empty(t, b.fake.down)
 }
 
@@ -162,7 +162,7 @@ func TestAnUpdateCutsWhatItRevokesAndNothingElse(t *testing.T) {
 		_, err := io.ReadAll(response.Body)
 		require.Error(t, err)
 	}
-	assert.EqualValues(t, 1, b.Counters().Denied["deny 11.0.0.2"])
+	assert.EqualValues(t, 1, b.Totals().Traffic.Denied["deny 11.0.0.2"])
 	echoed(t, keptConn)
 	say(t, keptSend, "more")
 	expect(t, keptResponse.Body, "more")
@@ -179,25 +179,13 @@ func TestNoConnectionSlipsPastAnUpdate(t *testing.T) {
 		for i := range conns {
 			dials.Go(func() { conns[i], _ = b.dialContext(t.Context(), "tcp", sharedAddr+":7") })
 		}
-		require.NoError(t, b.Update(nil))
+		b.update("")
 		dials.Wait()
 		for _, c := range conns {
 			expectCut(t, c)
 			_ = c.Close()
 		}
 	}
-}
-
-func TestAFailedUpdateChangesNothing(t *testing.T) {
-	w := newWorld(t)
-	echoOn(w.listen(sharedAddr+":7"), "")
-	b := w.box("allow " + sharedAddr)
-	c := b.dial(sharedAddr + ":7")
-	echoed(t, c)
-	b.fake.applyErr = errors.New("out of memory")
-	require.ErrorContains(t, b.Update(compile(t, "allow example.com")), "out of memory")
-	echoed(t, c)
-	assert.False(t, b.lookup("example.com").IsValid())
 }
 
 //nolint:bodyclose // stream closes it
@@ -214,13 +202,11 @@ func TestCloseEndsEverythingThoughTheGuestStalls(t *testing.T) {
 		send, _ := stream(t, b.client(version), "https://example.com")
 		go func() { _, _ = send.Write(make([]byte, 32<<20)) }() // and the echo is never read
 	}
-	require.NoError(t, b.Close())
+	b.Close()
 	expectCut(t, c)
 	assert.Empty(t, b.connections.slots)
 	assert.Empty(t, b.requests.slots)
 	assert.Empty(t, b.upstreams.slots)
-	assert.ErrorIs(t, b.Update(nil), net.ErrClosed)
-	assert.ErrorIs(t, b.Start(Options{}), net.ErrClosed)
 }
 
 //nolint:bodyclose // stream closes it
@@ -228,8 +214,8 @@ func TestLimitsRefuseAtOnceAndSayWhich(t *testing.T) {
 	w := newWorld(t)
 	w.serve(duplex)
 	echoOn(w.listen(sharedAddr+":7"), "")
-	limited := func(l Limits) *box {
-		return newBox(t, w.gateway(Config{})).start(Options{Rules: compile(t, "allow example.com\nallow "+sharedAddr), Limits: l})
+	limited := func(l api.TrafficLimits) *box {
+		return w.boxWith(api.Upstream{Limits: l}, "allow example.com\nallow "+sharedAddr)
 	}
 	// The bound only ends a failing test: one a second is soon outrun.
 	soon := func(what string, refused func() bool) {
@@ -241,51 +227,51 @@ func TestLimitsRefuseAtOnceAndSayWhich(t *testing.T) {
 		t.Errorf("%s were never limited", what)
 	}
 
-	b := limited(Limits{Connections: 1})
+	b := limited(api.TrafficLimits{Connections: 1})
 	echoed(t, b.dial(sharedAddr+":7"))
 	expectCut(t, b.dial(sharedAddr+":7"))
-	assert.Equal(t, "the sandbox is at its limit of 1 connections at once", b.await(KindConnect, false).Reason)
+	assert.Equal(t, "the sandbox is at its limit of 1 connections at once", b.await(api.EventConnect, false).Reason)
 
-	b = limited(Limits{Requests: 1})
+	b = limited(api.TrafficLimits{Requests: 1})
 	stream(t, b.client(2), "https://example.com")
 	assert.Equal(t, http.StatusTooManyRequests, b.get("https://example.com").status)
 
-	b = limited(Limits{HeaderBytes: 1000})
+	b = limited(api.TrafficLimits{HeaderBytes: 1000})
 	assert.Equal(t, 200, b.get("http://example.com", "Cookie", strings.Repeat("x", 800)).status)
 	assert.Equal(t, 431, b.get("http://example.com", "Cookie", strings.Repeat("x", 1001)).status)
-	assert.EqualValues(t, 1, b.Counters().Denied[RuleLimit])
+	assert.EqualValues(t, 1, b.Totals().Traffic.Denied[api.RuleLimit])
 
-	b = limited(Limits{RequestsPerSecond: 1})
+	b = limited(api.TrafficLimits{RequestsPerSecond: 1})
 	soon("requests", func() bool { return b.get("http://example.com").status == http.StatusTooManyRequests })
-	b = limited(Limits{LookupsPerSecond: 1})
+	b = limited(api.TrafficLimits{LookupsPerSecond: 1})
 	soon("lookups", func() bool { return !b.lookup("example.com").IsValid() })
-	b = limited(Limits{ConnectionsPerSecond: 1})
-	soon("connections", func() bool { b.dial(sharedAddr + ":7"); return b.Counters().Denied[RuleLimit] > 0 })
+	b = limited(api.TrafficLimits{ConnectionsPerSecond: 1})
+	soon("connections", func() bool { b.dial(sharedAddr + ":7"); return b.Totals().Traffic.Denied[api.RuleLimit] > 0 })
 
-	require.ErrorContains(t, newBox(t, b.gateway).Start(Options{Limits: Limits{Requests: -1}}), "out of range")
+	require.ErrorContains(t, Check(&api.Upstream{Limits: api.TrafficLimits{Requests: -1}}), "out of range")
 }
 
 func TestAFloodOfDenialsIsCountedAndHidesNothingAllowed(t *testing.T) {
-	b := newBox(t, newWorld(t).gateway(Config{})).start(Options{Rules: compile(t, "allow example.com"), Limits: Limits{LookupsPerSecond: maxLimit}})
+	b := newWorld(t).boxWith(api.Upstream{Limits: api.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
 	const flood = 8000
 	for i := range flood {
 		b.lookup(fmt.Sprintf("n%d.example.org", i/2))
 	}
-	c := b.Counters()
+	c := b.Totals().Traffic
 	assert.EqualValues(t, flood, c.Denied["default"])
 	assert.NotZero(t, c.OmittedEvents)
 	assert.EqualValues(t, flood-len(b.events), c.OmittedEvents)
 	b.lookup("example.com")
-	assert.Equal(t, "example.com", b.await(KindDNS, true).Host)
-	require.Len(t, b.Denials(), maxDenials)
-	assert.EqualValues(t, 2, b.Denials()[0].Count)
-	assert.Equal(t, "n0.example.org: no rule allows this name; to allow it, add --allow n0.example.org", b.Denials()[0].String())
+	assert.Equal(t, "example.com", b.await(api.EventDNS, true).Host)
+	require.Len(t, b.Totals().Denials, MaxDenials)
+	assert.EqualValues(t, 2, b.Totals().Denials[0].Count)
+	assert.Equal(t, "n0.example.org: no rule allows this name; to allow it, add --allow n0.example.org", b.Totals().Denials[0].String())
 }
 
 func TestTheGuestsTextIsSafeToPrint(t *testing.T) {
 	b := newWorld(t).box("")
 	b.lookup("\x1b[2j$(id)\n.example.com")
-	assert.Equal(t, `\x1b[2j$(id)\n.example.com: not a host name`, b.Denials()[0].String())
+	assert.Equal(t, `\x1b[2j$(id)\n.example.com: not a host name`, b.Totals().Denials[0].String())
 	line, err := json.Marshal(<-b.events)
 	require.NoError(t, err)
 	assert.Contains(t, string(line), `"kind":"dns","allowed":false,"rule":"default","reason":"not a host name"`)

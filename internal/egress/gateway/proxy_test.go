@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // serveProxy runs a proxy that wants user:pass, and returns what it is asked.
@@ -62,8 +64,7 @@ func TestAnUpstreamProxyCarriesPublicTraffic(t *testing.T) {
 			w.resolve("mixed.example.com", sharedAddr, "10.0.0.5")
 			w.resolve("unknown.example.com")
 			asked := w.serveProxy(scheme)
-			g := w.gateway(Config{Proxy: scheme + "://user:pass@proxy.example.com:3128", ProxyByName: byName})
-			b := newBox(t, g).start(Options{Rules: compile(t, file)})
+			b := w.boxWith(api.Upstream{Proxy: scheme + "://user:pass@proxy.example.com:3128", ProxyByName: byName}, file)
 
 			assert.Equal(t, "hello from www.example.com", b.get("https://www.example.com").body)
 			assert.Equal(t, "hello from www.example.com", b.get("http://www.example.com").body)
@@ -84,24 +85,22 @@ func TestAnUpstreamProxyCarriesPublicTraffic(t *testing.T) {
 func TestAProxysRefusalIsAuditedWithoutItsPassword(t *testing.T) {
 	w := newWorld(t)
 	w.serveProxy("http")
-	b := newBox(t, w.gateway(Config{Proxy: "user:s3cret@proxy.example.com:3128"})).start(Options{Rules: compile(t, "allow example.com")})
+	b := w.boxWith(api.Upstream{Proxy: "user:s3cret@proxy.example.com:3128"}, "allow example.com")
 	assert.Equal(t, http.StatusBadGateway, b.get("https://example.com").status)
-	assert.Equal(t, "the upstream proxy did not connect: it answered 407 Proxy Authentication Required", b.await(KindError, false).Reason)
+	assert.Equal(t, "the upstream proxy did not connect: it answered 407 Proxy Authentication Required", b.await(api.EventError, false).Reason)
 	_, dials := w.seen()
 	assert.Equal(t, []string{"proxy.example.com:3128"}, dials)
 }
 
 func TestBadConfigIsRefused(t *testing.T) {
-	dir := t.TempDir()
-	for _, c := range []Config{
-		{},
-		{Dir: dir, Proxy: "socks5://user:s3cret@proxy.example.com"},
-		{Dir: dir, Proxy: "http://user:s3cret%zz@proxy.example.com"},
-		{Dir: dir, Proxy: "http://user:12/s3cret@proxy.example.com"},
-		{Dir: dir, ProxyByName: true},
-		{Dir: dir, RootCAs: []byte("not PEM")},
+	for _, c := range []api.Upstream{
+		{Proxy: "socks5://user:s3cret@proxy.example.com"},
+		{Proxy: "http://user:s3cret%zz@proxy.example.com"},
+		{Proxy: "http://user:12/s3cret@proxy.example.com"},
+		{ProxyByName: true},
+		{RootCAs: []byte("not PEM")},
 	} {
-		_, err := Open(c)
+		err := Check(&c)
 		require.Error(t, err)
 		assert.NotContains(t, err.Error(), "s3cret")
 	}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"sync"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -41,7 +42,7 @@ func (f *flow) relay() {
 	if f.name != "" {
 		start, d := f.checkHello()
 		if !d.Allowed {
-			f.deny(KindTLS, d)
+			f.deny(api.EventTLS, d)
 			return
 		}
 		source = io.MultiReader(bytes.NewReader(start), f.guest)

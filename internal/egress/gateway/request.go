@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -65,7 +66,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	s.unseen.Store(false)
 	n := s.network
-	e := s.event(KindRequest)
+	e := s.event(api.EventRequest)
 	e.Method, e.Path = r.Method, r.URL.EscapedPath()
 	if e.Path == "" {
 		e.Path = "/"
@@ -178,10 +179,10 @@ func headerSize(r *http.Request) int {
 }
 
 // explain answers in the gateway's own name, in words that an agent can act on.
-func explain(w http.ResponseWriter, status int, e Event) {
+func explain(w http.ResponseWriter, status int, e event) {
 	kind, text := "denied", "Bulkhead denied "+e.denial().String()
-	if e.Kind == KindError {
-		kind, text = "error", "Bulkhead could not complete "+printable(e.subject()+": "+e.Reason)
+	if e.Kind == api.EventError {
+		kind, text = "error", "Bulkhead could not complete "+Printable(e.subject()+": "+e.Reason)
 	}
 	w.Header().Set("Bulkhead-Gateway", kind)
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")

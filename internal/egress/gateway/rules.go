@@ -1,8 +1,13 @@
 package gateway
 
 import (
+	"encoding/json"
+	"fmt"
 	"net/netip"
+	"slices"
 
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
@@ -15,41 +20,77 @@ type Rules struct {
 	*matcher
 	secrets []*secret
 	layers  []netfilter.Layer
+	source  json.RawMessage
 }
 
 // matcher keeps the embedded field unexported.
 type matcher = policy.Matcher
 
-// Compile checks a policy and the secrets that go with it. Its errors wrap
-// [policy.ErrInvalid] or [ErrInvalidSecret].
-func Compile(p policy.Policy, secrets []Secret) (*Rules, error) {
-	m, err := policy.Compile(p)
+// source is what Rules are compiled from, on its way to the gateway's process.
+type source struct {
+	Policy api.Policy
+	// Values goes with Secrets, which leave them out.
+	Secrets []api.Secret `json:",omitempty"`
+	Values  [][]byte     `json:",omitempty"`
+	Lost    bool         `json:",omitempty"`
+}
+
+// Compile checks a policy and its secrets. Its errors wrap [policy.ErrInvalid] or
+// [ErrInvalidSecret].
+func Compile(p api.Policy) (*Rules, error) { return compileFor(p, false) }
+
+// CompileLost is Compile for secrets of which only the names and hosts are left. A request
+// that needs one is refused, with the reason.
+func CompileLost(p api.Policy) (*Rules, error) {
+	lost := p.Secrets
+	p.Secrets = nil
+	for _, s := range lost {
+		p.Secrets = append(p.Secrets, api.Secret{Name: s.Name, Value: Placeholder(s.Name), Hosts: s.Hosts, Headers: []string{anyHeader}, Unscrubbed: true})
+	}
+	return compileFor(p, true)
+}
+
+// compileFor adds what only the engine needs.
+func compileFor(p api.Policy, lost bool) (*Rules, error) {
+	s := &source{Policy: p, Secrets: p.Secrets, Lost: lost}
+	for _, secret := range p.Secrets {
+		s.Values = append(s.Values, []byte(secret.Value))
+	}
+	r, err := s.compile()
 	if err != nil {
 		return nil, err
 	}
-	r := &Rules{matcher: m, layers: layersOf(m)}
-	if r.secrets, err = compileSecrets(secrets); err != nil {
-		return nil, err
+	r.layers = layersOf(r.matcher)
+	if r.source, err = json.Marshal(s); err != nil {
+		return nil, fmt.Errorf("%w: its time of expiry is out of range", ErrInvalidSecret)
 	}
 	return r, nil
 }
 
-// CompileLost is Compile for secrets of which only the names and hosts are left. A request
-// that needs one is refused, with the reason.
-func CompileLost(p policy.Policy, lost []Secret) (*Rules, error) {
-	var standIns []Secret
-	for _, s := range lost {
-		standIns = append(standIns, Secret{Name: s.Name, Value: Placeholder(s.Name), Hosts: s.Hosts, Headers: []string{anyHeader}, Unscrubbed: true})
-	}
-	r, err := Compile(p, standIns)
+func (s *source) compile() (*Rules, error) {
+	m, err := policy.Compile(s.Policy)
 	if err != nil {
 		return nil, err
 	}
-	for _, s := range r.secrets {
-		s.lost = true
+	secrets := slices.Clone(s.Secrets)
+	for i := range min(len(secrets), len(s.Values)) {
+		secrets[i].Value = string(s.Values[i])
+	}
+	r := &Rules{matcher: m}
+	if r.secrets, err = compileSecrets(secrets); err != nil {
+		return nil, err
+	}
+	for _, secret := range r.secrets {
+		secret.lost = s.Lost
 	}
 	return r, nil
 }
+
+// Layers returns what nftables must let through to the gateway.
+func (r *Rules) Layers() []netfilter.Layer { return r.layers }
+
+// Source returns the rules for a [Change]. It holds the secrets' values.
+func (r *Rules) Source() json.RawMessage { return r.source }
 
 // Env returns NAME=PLACEHOLDER for each secret, for the guest's environment.
 func (r *Rules) Env() []string {
@@ -70,9 +111,9 @@ func layersOf(m *policy.Matcher) []netfilter.Layer {
 	tiers := append([]policy.Tier{
 		{Allow: true, Spans: []policy.Span{
 			{Prefix: netip.PrefixFrom(routerAddr, 32), Ports: []policy.PortRange{{First: dnsPort, Last: dnsPort}}},
-			{Prefix: nameRange, Protocol: "tcp", Ports: m.NamePorts()},
+			{Prefix: names.Range, Protocol: "tcp", Ports: m.NamePorts()},
 		}},
-		{Spans: []policy.Span{{Prefix: linkRange, Ports: all}, {Prefix: nameRange, Ports: all}}},
+		{Spans: []policy.Span{{Prefix: linkRange, Ports: all}, {Prefix: names.Range, Ports: all}}},
 	}, m.Tiers()...)
 
 	layers := make([]netfilter.Layer, len(tiers))
@@ -116,8 +157,8 @@ type target struct {
 
 func (n *Network) target(protocol string, addr netip.AddrPort) target {
 	t := target{protocol: protocol, addr: addr}
-	if nameRange.Contains(addr.Addr()) {
-		t.name = n.names.name(addr.Addr())
+	if names.Range.Contains(addr.Addr()) {
+		t.name = n.names.Name(addr.Addr())
 	} else if !linkRange.Contains(addr.Addr()) {
 		t.dst = policy.Classify(addr, n.gateway.isHost)
 	}
@@ -130,7 +171,7 @@ func (t target) decide(r *Rules) policy.Decision {
 		return r.Connect(t.name, t.addr.Port())
 	case t.name != "":
 		return refusal("names are reached over TCP only")
-	case nameRange.Contains(t.addr.Addr()):
+	case names.Range.Contains(t.addr.Addr()):
 		return refusal("the gateway gave this address to no name")
 	case linkRange.Contains(t.addr.Addr()):
 		return refusal("the gateway serves only DNS")
@@ -138,8 +179,8 @@ func (t target) decide(r *Rules) policy.Decision {
 	return r.Address(t.protocol, t.dst)
 }
 
-func (t target) event(kind Kind) Event {
-	e := Event{Kind: kind, Protocol: t.protocol, Host: t.name, Port: t.addr.Port()}
+func (t target) event(kind api.EventKind) event {
+	e := event{Kind: kind, Protocol: t.protocol, Host: t.name, Port: t.addr.Port()}
 	if t.name == "" {
 		e.Host = t.addr.Addr().String()
 	}

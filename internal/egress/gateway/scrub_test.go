@@ -17,6 +17,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 var stars = strings.Repeat("*", len(value))
@@ -115,7 +117,7 @@ func TestASecretGoesOnlyInCredentialHeadersByDefault(t *testing.T) {
 	requests := w.serve(greet)
 	anywhere := token
 	anywhere.Headers = []string{"*"}
-	for want, secret := range map[string]Secret{placeholder: token, value: anywhere} {
+	for want, secret := range map[string]api.Secret{placeholder: token, value: anywhere} {
 		w.box("allow api.example.com", secret).get("https://api.example.com", "User-Agent", placeholder)
 		assert.Equal(t, want, (<-requests).Header.Get("User-Agent"))
 	}

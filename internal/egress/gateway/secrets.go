@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -38,27 +39,7 @@ var credentialHeaders = []string{
 const anyHeader = "*"
 
 // ErrInvalidSecret is wrapped by every error about a secret.
-var ErrInvalidSecret = errors.New("invalid secret")
-
-// Secret is a value that the gateway adds to requests, and the guest never has.
-type Secret struct {
-	// Name is the environment variable that holds the placeholder.
-	Name string `json:"name"`
-	// Value is left out when a Secret is printed or marshalled.
-	Value string `json:"-"`
-	// Hosts says where the value may go, as allow rules for names, with their
-	// ports, methods and paths. The policy must allow those hosts too.
-	Hosts []string `json:"hosts"`
-	// Headers says which request headers may carry it; the default is credentialHeaders.
-	Headers []string `json:"headers,omitempty"`
-	// Expires is when requests stop getting it; the default is never.
-	Expires time.Time `json:"expires,omitzero"`
-	// Unscrubbed leaves responses unsearched for it.
-	Unscrubbed bool `json:"unscrubbed,omitempty"`
-}
-
-// Format prints the name alone, for every verb.
-func (s Secret) Format(f fmt.State, _ rune) { _, _ = fmt.Fprintf(f, "secret %q", s.Name) }
+var ErrInvalidSecret = fmt.Errorf("%w secret", api.ErrInvalid)
 
 // Placeholder returns what the guest holds for the secret of that name. It
 // depends on the name alone, so it survives a restore or a change of value.
@@ -76,7 +57,7 @@ type secret struct {
 	lost                     bool
 }
 
-func compileSecrets(secrets []Secret) (out []*secret, err error) {
+func compileSecrets(secrets []api.Secret) (out []*secret, err error) {
 	if len(secrets) > MaxSecrets {
 		return nil, fmt.Errorf("%w: there are %d, and the limit is %d", ErrInvalidSecret, len(secrets), MaxSecrets)
 	}
@@ -85,7 +66,7 @@ func compileSecrets(secrets []Secret) (out []*secret, err error) {
 			// It is not quoted, since it may be a value in the wrong place.
 			return nil, fmt.Errorf("%w: the name of secret %d is not that of an environment variable", ErrInvalidSecret, i+1)
 		}
-		compiled, err := s.compile()
+		compiled, err := compileSecret(s)
 		if slices.ContainsFunc(out, func(other *secret) bool { return other.name == s.Name }) {
 			err = errors.New("it is given twice; list all of its hosts in one")
 		}
@@ -102,7 +83,7 @@ func isVariable(name string) bool {
 		strings.Trim(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_") == ""
 }
 
-func (s Secret) compile() (_ *secret, err error) {
+func compileSecret(s api.Secret) (_ *secret, err error) {
 	// A value read from a file ends in a line break.
 	c := &secret{name: s.Name, placeholder: Placeholder(s.Name), value: strings.TrimRight(s.Value, "\r\n"), expires: s.Expires}
 	switch {
@@ -125,7 +106,7 @@ func (s Secret) compile() (_ *secret, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if !rule.IsName() || rule.PassThrough {
+		if !policy.IsName(rule) || rule.PassThrough {
 			return nil, fmt.Errorf("it cannot be bound to %q; give a name that is not passed through", rule)
 		}
 		rule.Internal = false // Where a name may resolve is for the policy to say.

@@ -14,13 +14,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 const value = "s3cret/value+0123456789"
 
 var (
-	token       = Secret{Name: "TOKEN", Value: value, Hosts: []string{"api.example.com"}}
+	token       = api.Secret{Name: "TOKEN", Value: value, Hosts: []string{"api.example.com"}}
 	placeholder = Placeholder("TOKEN")
 )
 
@@ -45,14 +45,14 @@ func TestASecretGoesOnlyInHeadersOverTLSToItsHosts(t *testing.T) {
 		assert.Equal(t, basic(value), r.Header.Get("Authorization"))
 		assert.Equal(t, "a "+value+" b", r.Header.Get("X-Api-Key"))
 		assert.Equal(t, "/"+placeholder+"?k="+placeholder, r.RequestURI)
-		assert.Equal(t, []string{"TOKEN"}, b.await(KindRequest, true).Secrets)
+		assert.Equal(t, []string{"TOKEN"}, b.await(api.EventRequest, true).Secrets)
 
 		for _, elsewhere := range []string{"https://cdn.example.com/", "http://api.example.com/"} {
 			do(t, c, "GET", "https://api.example.com/?to="+elsewhere, "X-Api-Key", placeholder)
 			assert.Equal(t, value, (<-requests).Header.Get("X-Api-Key"))
 			assert.Equal(t, placeholder, (<-requests).Header.Get("X-Api-Key"), elsewhere)
-			b.await(KindRequest, true)
-			assert.Equal(t, []string{"TOKEN"}, b.await(KindRequest, true).Withheld)
+			b.await(api.EventRequest, true)
+			assert.Equal(t, []string{"TOKEN"}, b.await(api.EventRequest, true).Withheld)
 		}
 		assert.Equal(t, 403, do(t, c, "TRACE", "https://api.example.com/", "X-Api-Key", placeholder).status)
 		assert.Equal(t, 403, do(t, c, "GET", "https://api.example.com/", "X-Api-Key", strings.Repeat(placeholder, maxSwaps+1)).status)
@@ -63,7 +63,7 @@ func TestASecretGoesOnlyInHeadersOverTLSToItsHosts(t *testing.T) {
 func TestASecretCanBeNarrowedToRequestsAndHeaders(t *testing.T) {
 	w := newWorld(t)
 	requests := w.serve(greet)
-	b := w.box("allow api.example.com", Secret{Name: "TOKEN", Value: value + "\r\n", Hosts: []string{"https://API.example.com/v1 methods=GET"}, Headers: []string{"x-api-key"}})
+	b := w.box("allow api.example.com", api.Secret{Name: "TOKEN", Value: value + "\r\n", Hosts: []string{"https://API.example.com/v1 methods=GET"}, Headers: []string{"x-api-key"}})
 	b.get("https://api.example.com/v1/a", "X-Api-Key", placeholder, "Origin", placeholder, "X-Rewrite-URL", "/v2")
 	r := <-requests
 	assert.Equal(t, value, r.Header.Get("X-Api-Key"))
@@ -102,7 +102,7 @@ func TestAnEchoedSecretReachesNeitherHeadersNorErrorsNorEvents(t *testing.T) {
 	broken := b.get("https://api.example.com:8443", "X-Api-Key", placeholder)
 	assert.Equal(t, http.StatusBadGateway, broken.status)
 
-	everything := fmt.Sprintf("%s %s %s %v %+v %#v %v", wire, broken.body, b.Save(), secret, &secret, []Secret{secret}, b.Denials())
+	everything := fmt.Sprintf("%s %s %v %v %+v %#v %v", wire, broken.body, b.names.Save(), secret, &secret, []api.Secret{secret}, b.Totals().Denials)
 	for len(b.events) > 0 {
 		everything += fmt.Sprint(<-b.events)
 	}
@@ -131,7 +131,7 @@ func TestSecretsRotateExpireAndAreWithdrawn(t *testing.T) {
 	b.update(file)
 	_, err := io.ReadAll(response.Body)
 	require.Error(t, err)
-	assert.Equal(t, "the secret TOKEN was withdrawn", b.await(KindRevoke, false).Reason)
+	assert.Equal(t, "the secret TOKEN was withdrawn", b.await(api.EventRevoke, false).Reason)
 
 	next.Expires = time.Now()
 	b.update(file, next)
@@ -141,7 +141,7 @@ func TestSecretsRotateExpireAndAreWithdrawn(t *testing.T) {
 
 func TestBadSecretsAreRefusedWithoutShowingThem(t *testing.T) {
 	hosts := token.Hosts
-	for want, secrets := range map[string][]Secret{
+	for want, secrets := range map[string][]api.Secret{
 		"environment variable":  {{Name: value, Value: "TOKEN", Hosts: hosts}},
 		"empty":                 {{Name: "A", Hosts: hosts}},
 		"line break":            {{Name: "A", Value: value + "\r\nHost: example.org", Hosts: hosts}},
@@ -154,9 +154,9 @@ func TestBadSecretsAreRefusedWithoutShowingThem(t *testing.T) {
 		"name of a header":      {{Name: "A", Value: value, Hosts: hosts, Headers: []string{"a b"}}},
 		"too short":             {{Name: "A", Value: "s3cret", Hosts: hosts}},
 		"twice":                 {token, token},
-		"the limit":             make([]Secret, MaxSecrets+1),
+		"the limit":             make([]api.Secret, MaxSecrets+1),
 	} {
-		_, err := Compile(policy.Policy{}, secrets)
+		_, err := Compile(api.Policy{Secrets: secrets})
 		require.ErrorIs(t, err, ErrInvalidSecret, want)
 		assert.ErrorContains(t, err, want)
 		assert.NotContains(t, err.Error(), "s3cret")

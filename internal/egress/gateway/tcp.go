@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -24,18 +25,18 @@ type flow struct {
 
 func (n *Network) acceptTCP() {
 	for {
-		c, err := n.link.TCP().Accept()
+		c, err := n.listener.Accept()
 		if err != nil {
 			if !n.pause(retryDelay) {
 				return
 			}
 			continue
 		}
-		n.connected.Store(true)
+		n.connected()
 		addr := c.LocalAddr().(*net.TCPAddr).AddrPort()
 		addr = netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
 		if d := n.connections.take(); !d.Allowed {
-			n.audit.record(n.target("tcp", addr).event(KindConnect).decided(d))
+			n.audit.record(n.target("tcp", addr).event(api.EventConnect).decided(d))
 			reset(c)
 			continue
 		}
@@ -58,7 +59,7 @@ func (f *flow) serve() {
 		return
 	}
 	var admitted, unread bool
-	g := &grant{event: f.event(KindConnect), cut: f.cut, check: func(r *Rules) policy.Decision {
+	g := &grant{event: f.event(api.EventConnect), cut: f.cut, check: func(r *Rules) policy.Decision {
 		d := f.decide(r)
 		if !admitted {
 			admitted, unread = true, d.PassThrough
@@ -68,7 +69,7 @@ func (f *flow) serve() {
 		return d
 	}}
 	d := n.admit(g)
-	n.audit.record(f.event(KindConnect).decided(d))
+	n.audit.record(f.event(api.EventConnect).decided(d))
 	if !d.Allowed {
 		f.cut()
 		return
@@ -82,7 +83,7 @@ func (f *flow) serve() {
 }
 
 // deny records a denial and cuts the flow.
-func (f *flow) deny(kind Kind, d policy.Decision) {
+func (f *flow) deny(kind api.EventKind, d policy.Decision) {
 	f.network.audit.record(f.event(kind).decided(d))
 	f.cut()
 }

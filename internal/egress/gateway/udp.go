@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -117,12 +118,12 @@ func (n *Network) sendUDP(d netfilter.Datagram) {
 
 func (n *Network) openUDP(key udpKey) *udpFlow {
 	if d := n.datagrams.take(); !d.Allowed {
-		n.audit.record(target{protocol: "udp", addr: key.remote}.event(KindConnect).decided(d))
+		n.audit.record(target{protocol: "udp", addr: key.remote}.event(api.EventConnect).decided(d))
 		return nil
 	}
 	defer n.datagrams.give()
 	t := n.target("udp", key.remote)
-	e := t.event(KindConnect)
+	e := t.event(api.EventConnect)
 	if d := t.decide(n.currentRules()); !d.Allowed {
 		n.audit.record(e.decided(d))
 		return nil

@@ -1,12 +1,8 @@
 package policy
 
 import (
-	"errors"
 	"net/netip"
 	"sync"
-
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
 
 // Class is the kind of place that an address leads to.
@@ -85,7 +81,7 @@ type Destination struct {
 func (d Destination) Class() Class { return d.class }
 
 // Classify classifies dst, however it is spelled. isHost says whether an
-// address is the host's own: pass [IsHost], or nil to leave that out.
+// address is the host's own: pass route.IsHost, or nil to leave that out.
 func Classify(dst netip.AddrPort, isHost func(netip.Addr) bool) Destination {
 	d := Destination{addr: unwrap(dst.Addr()), port: dst.Port()}
 	d.block = blockOf(d.addr)
@@ -93,15 +89,4 @@ func Classify(dst netip.AddrPort, isHost func(netip.Addr) bool) Destination {
 		d.block = block{netip.PrefixFrom(d.addr, d.addr.BitLen()), ClassHost}
 	}
 	return d
-}
-
-// IsHost reports whether the kernel would deliver a packet for a to this host.
-// It asks each time, since addresses come and go, and sends nothing. If it
-// cannot find out, it answers true, which closes the address.
-func IsHost(a netip.Addr) bool {
-	routes, err := netlink.RouteGet(a.AsSlice())
-	if err != nil {
-		return !errors.Is(err, unix.ENETUNREACH) && !errors.Is(err, unix.EHOSTUNREACH)
-	}
-	return len(routes) == 0 || routes[0].Type != unix.RTN_UNICAST
 }

@@ -75,7 +75,7 @@ func prefixText(p netip.Prefix) string {
 
 // clean checks a rule and returns its one canonical form, which shares no
 // memory with r. Text and the Go API both come through here.
-func (r Rule) clean(deny bool) (Rule, error) {
+func clean(r Rule, deny bool) (Rule, error) {
 	var err error
 	r.Protocol = strings.ToLower(r.Protocol)
 	if r.Protocol != "" && r.Protocol != "tcp" && r.Protocol != "udp" {
@@ -97,9 +97,9 @@ func (r Rule) clean(deny bool) (Rule, error) {
 		return r, errors.New("internal and passthrough belong on allow rules; remove them")
 	}
 	if prefix, ok := parsePrefix(r.Host); ok {
-		err = r.cleanAddress(prefix, deny)
+		err = cleanAddress(&r, prefix, deny)
 	} else {
-		err = r.cleanName(deny)
+		err = cleanName(&r, deny)
 	}
 	if err == nil && len(r.String()) > MaxRuleBytes {
 		err = fmt.Errorf("longer than %d bytes; split it into several rules", MaxRuleBytes)
@@ -107,9 +107,9 @@ func (r Rule) clean(deny bool) (Rule, error) {
 	return r, err
 }
 
-func (r *Rule) limited() bool { return len(r.Methods) > 0 || len(r.Paths) > 0 }
+func isLimited(r *Rule) bool { return len(r.Methods) > 0 || len(r.Paths) > 0 }
 
-func (r *Rule) cleanAddress(p netip.Prefix, deny bool) error {
+func cleanAddress(r *Rule, p netip.Prefix, deny bool) error {
 	if p != p.Masked() {
 		return fmt.Errorf("could mean one address or a range; write %s or %s", p.Addr(), p.Masked())
 	}
@@ -117,7 +117,7 @@ func (r *Rule) cleanAddress(p netip.Prefix, deny bool) error {
 		p = netip.PrefixFrom(v4, p.Bits()-96)
 	}
 	switch {
-	case r.limited():
+	case isLimited(r):
 		return errors.New("traffic to an address is not inspected, so methods and paths cannot be enforced; use a name")
 	case r.Internal || r.PassThrough:
 		return errors.New("internal and passthrough are for names; an address needs neither")
@@ -128,7 +128,7 @@ func (r *Rule) cleanAddress(p netip.Prefix, deny bool) error {
 	return nil
 }
 
-func (r *Rule) cleanName(deny bool) (err error) {
+func cleanName(r *Rule, deny bool) (err error) {
 	if r.Host, err = cleanHost(r.Host); err != nil {
 		return err
 	}
@@ -143,7 +143,7 @@ func (r *Rule) cleanName(deny bool) (err error) {
 		return errors.New("public takes no protocol; for TCP by address, use tcp://0.0.0.0/0")
 	case r.Protocol == "tcp" && !deny && !r.PassThrough:
 		return errors.New("a name carries HTTP and HTTPS only; drop tcp://, or add passthrough for other protocols")
-	case r.PassThrough && r.limited():
+	case r.PassThrough && isLimited(r):
 		return errors.New("passthrough traffic is not inspected, so methods and paths cannot be enforced; drop one or the other")
 	}
 	r.Protocol = ""

@@ -35,9 +35,9 @@ func Compile(p Policy) (*Matcher, error) {
 	m := newMatcher()
 	for i, list := range [][]Rule{p.Allow, p.Deny} {
 		for _, r := range list {
-			clean, err := r.clean(i == 1)
+			cleaned, err := clean(r, i == 1)
 			if err == nil {
-				err = m.add(clean, i == 1)
+				err = m.add(cleaned, i == 1)
 			}
 			if err != nil {
 				return nil, fmt.Errorf("%w: rule %s: %w", ErrInvalid, quote(r.String()), err)
@@ -46,7 +46,7 @@ func Compile(p Policy) (*Matcher, error) {
 	}
 	if !m.deniesName {
 		for _, r := range m.names[Public] {
-			if !r.limited() {
+			if !isLimited(&r.Rule) {
 				m.addRange(netip.PrefixFrom(netip.IPv4Unspecified(), 0), r)
 			}
 		}

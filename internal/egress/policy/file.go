@@ -1,14 +1,13 @@
 package policy
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"unicode"
-	"unicode/utf16"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/text"
 )
 
 const (
@@ -33,7 +32,7 @@ func ParseFile(name string, r io.Reader) (Policy, error) {
 	number := 0
 	for line := range strings.Lines(decode(data)) {
 		number++
-		if err := p.addLine(m, line); err != nil {
+		if err := addLine(&p, m, line); err != nil {
 			return Policy{}, fmt.Errorf("%w: %s:%d: %w", ErrInvalid, name, number, err)
 		}
 	}
@@ -41,7 +40,7 @@ func ParseFile(name string, r io.Reader) (Policy, error) {
 }
 
 // addLine adds the line's rule to p, and to m, which checks it against the rest.
-func (p *Policy) addLine(m *Matcher, line string) error {
+func addLine(p *Policy, m *Matcher, line string) error {
 	// Files that were joined have a mark in the middle.
 	words := strings.Fields(stripComment(strings.TrimPrefix(line, bom)))
 	if len(words) == 0 {
@@ -89,19 +88,5 @@ func stripComment(line string) string {
 // decode returns data as UTF-8 with \n for whatever an editor shows as a line
 // break, so that no rule can hide in the comment before it.
 func decode(data []byte) string {
-	var order binary.ByteOrder
-	if bytes.HasPrefix(data, []byte{0xff, 0xfe}) {
-		order = binary.LittleEndian
-	} else if bytes.HasPrefix(data, []byte{0xfe, 0xff}) {
-		order = binary.BigEndian
-	}
-	text := string(data)
-	if order != nil && len(data)%2 == 0 {
-		units := make([]uint16, len(data)/2)
-		for i := range units {
-			units[i] = order.Uint16(data[2*i:])
-		}
-		text = string(utf16.Decode(units))
-	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u0085", "\n", "\u2028", "\n", "\u2029", "\n").Replace(text)
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n", "\u0085", "\n", "\u2028", "\n", "\u2029", "\n").Replace(text.Decode(data))
 }

@@ -27,7 +27,7 @@ func deniedBy(r *rule) Decision {
 }
 
 func deniedByDefault(reason string, remedy Rule) Decision {
-	return Decision{Rule: Default, Reason: reason, Flag: remedy.Flag()}
+	return Decision{Rule: Default, Reason: reason, Flag: Flag(remedy)}
 }
 
 // NameRule returns the plainest rule that allows name on port.
@@ -45,7 +45,7 @@ func NameRule(name string, port uint16) Rule {
 func (m *Matcher) Lookup(name string) Decision {
 	var allow *rule
 	for _, r := range m.forName(name) {
-		if r.deny && !r.limited() && r.ports[0] == (PortRange{1, 65535}) {
+		if r.deny && !isLimited(&r.Rule) && r.ports[0] == (PortRange{First: 1, Last: 65535}) {
 			return deniedBy(r)
 		}
 		if !r.deny && allow == nil {
@@ -70,7 +70,7 @@ func (m *Matcher) connect(name string, port uint16) (d Decision, allows, denies 
 		switch {
 		case !r.hasPort(port):
 			continue
-		case r.deny && !r.limited():
+		case r.deny && !isLimited(&r.Rule):
 			return deniedBy(r), nil, nil
 		case r.deny:
 			denies = append(denies, r)
@@ -78,7 +78,7 @@ func (m *Matcher) connect(name string, port uint16) (d Decision, allows, denies 
 			allows = append(allows, r)
 		}
 		d.Internal = d.Internal || r.Internal
-		d.Limited = d.Limited || r.limited()
+		d.Limited = d.Limited || isLimited(&r.Rule)
 	}
 	if len(allows) == 0 {
 		return deniedByDefault(fmt.Sprintf("no rule allows port %d of this name", port), NameRule(name, port)), nil, nil
@@ -90,7 +90,7 @@ func (m *Matcher) connect(name string, port uint16) (d Decision, allows, denies 
 	first := allows[0]
 	d.Allowed, d.Rule, d.PassThrough = true, first.text, first.PassThrough
 	if first.Host == Public {
-		d.PassThrough = !m.deniesName && !first.limited() && (first.PassThrough || port != 80 && port != 443)
+		d.PassThrough = !m.deniesName && !isLimited(&first.Rule) && (first.PassThrough || port != 80 && port != 443)
 	}
 	// A deny rule on requests can win only where they are read.
 	d.PassThrough = d.PassThrough && len(denies) == 0
@@ -125,7 +125,7 @@ func (m *Matcher) Request(name string, port uint16, method, escapedPath string) 
 	}
 	denial := Decision{Rule: d.Rule, Reason: "the rule does not cover this method and path"}
 	if method == strings.ToUpper(method) {
-		denial.Flag = remedy.Flag()
+		denial.Flag = Flag(remedy)
 	}
 	return denial
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/bulkhead-vm/bulkhead/internal/egress/hostroute"
 )
 
 func compile(t require.TestingT, lines ...string) *Matcher {
@@ -53,12 +55,7 @@ func TestOnlyPublicAddressesAreOpenInAnySpelling(t *testing.T) {
 			assert.False(t, internal.Address("tcp", dst).Allowed, addr)
 		}
 	}
-	assert.Equal(t, ClassReserved, Classify(netip.AddrPort{}, IsHost).Class())
-}
-
-func TestTheKernelSaysWhichAddressesAreTheHosts(t *testing.T) {
-	assert.True(t, IsHost(netip.MustParseAddr("127.0.0.1")))
-	assert.False(t, IsHost(netip.MustParseAddr("203.0.113.77")))
+	assert.Equal(t, ClassReserved, Classify(netip.AddrPort{}, hostroute.IsHost).Class())
 }
 
 func TestARuleOpensAClosedRangeOnlyByNamingIt(t *testing.T) {

@@ -50,7 +50,7 @@ func parseRule(text string, deny bool) (r Rule, err error) {
 	if len(words) == 0 {
 		return r, errors.New("empty; give a name, an address or a range")
 	}
-	if err := r.parseTarget(words[0], deny); err != nil {
+	if err := parseTarget(&r, words[0], deny); err != nil {
 		return r, err
 	}
 	for _, word := range words[1:] {
@@ -71,10 +71,10 @@ func parseRule(text string, deny bool) (r Rule, err error) {
 			return r, fmt.Errorf("unknown option %s; a rule has one host, then any of methods=, path=, internal and passthrough", quote(word))
 		}
 	}
-	return r.clean(deny)
+	return clean(r, deny)
 }
 
-func (r *Rule) parseTarget(s string, deny bool) (err error) {
+func parseTarget(r *Rule, s string, deny bool) (err error) {
 	var implied uint16
 	if scheme, rest, ok := strings.Cut(s, "://"); ok && !strings.ContainsAny(scheme, "/?") {
 		switch s, scheme = rest, strings.ToLower(scheme); scheme {

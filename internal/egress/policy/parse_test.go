@@ -112,13 +112,13 @@ func TestTheGoAPIIsHeldToTheSameRules(t *testing.T) {
 
 func TestAFlagSurvivesTheShell(t *testing.T) {
 	for _, r := range []Rule{{Host: "*.example.com"}, {Host: "example.com", Paths: []string{"/$HOME&a'b"}}} {
-		out, err := exec.Command("sh", "-c", "printf '%s\n' "+r.Flag()).Output()
+		out, err := exec.Command("sh", "-c", "printf '%s\n' "+Flag(r)).Output()
 		require.NoError(t, err)
-		clean, err := r.clean(false)
+		cleaned, err := clean(r, false)
 		require.NoError(t, err)
-		assert.Equal(t, "--allow\n"+clean.String()+"\n", string(out))
+		assert.Equal(t, "--allow\n"+cleaned.String()+"\n", string(out))
 	}
-	assert.Empty(t, Rule{Host: "a; b"}.Flag())
+	assert.Empty(t, Flag(Rule{Host: "a; b"}))
 }
 
 const sample = "version 1\n# packages\nallow *.example.com methods=GET # read-only\n\nallow bücher.example\n# but\ndeny bad.example.com\n"

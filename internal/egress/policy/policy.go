@@ -11,9 +11,10 @@
 package policy
 
 import (
-	"errors"
-	"strconv"
+	"fmt"
 	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // Limits on a policy. Anything past them is refused.
@@ -36,84 +37,19 @@ const Public = "public"
 const WebSocket = "WEBSOCKET"
 
 // ErrInvalid is wrapped by every error about a rule or a policy.
-var ErrInvalid = errors.New("invalid network policy")
+var ErrInvalid = fmt.Errorf("%w network policy", api.ErrInvalid)
 
-// Policy is a sandbox's rules. The zero value allows nothing.
-type Policy struct {
-	Allow []Rule `json:"allow,omitempty"`
-	Deny  []Rule `json:"deny,omitempty"`
-}
-
-// Rule describes some traffic. Only Host is required.
-type Rule struct {
-	// Host is a name, "*.example.com" for every name below example.com at any
-	// depth, an address, a CIDR range, or "public".
-	Host string `json:"host"`
-	// Ports defaults to 80 and 443 where a name is allowed, and otherwise to all.
-	Ports []PortRange `json:"ports,omitempty"`
-	// Protocol narrows an address or range to "tcp" or "udp"; the default is
-	// both. Names are reached over TCP only.
-	Protocol string `json:"protocol,omitempty"`
-	// Methods narrows a name to these HTTP methods. "WEBSOCKET" counts as one.
-	Methods []string `json:"methods,omitempty"`
-	// Paths narrows a name to these URL paths and everything below them.
-	Paths []string `json:"paths,omitempty"`
-	// Internal lets an allowed name resolve to a private address, without
-	// opening that address to anything else.
-	Internal bool `json:"internal,omitempty"`
-	// PassThrough relays an allowed name's bytes without reading them.
-	PassThrough bool `json:"passthrough,omitempty"`
-}
-
-// PortRange is the ports from First to Last. A zero Last means First alone.
-type PortRange struct {
-	First uint16 `json:"first"`
-	Last  uint16 `json:"last,omitempty"`
-}
-
-// String returns "443" or "8000-8099".
-func (p PortRange) String() string {
-	if p.Last == 0 || p.Last == p.First {
-		return strconv.Itoa(int(p.First))
-	}
-	return strconv.Itoa(int(p.First)) + "-" + strconv.Itoa(int(p.Last))
-}
-
-// String returns the rule as --allow and policy files take it.
-func (r Rule) String() string {
-	var b strings.Builder
-	if r.Protocol != "" {
-		b.WriteString(r.Protocol + "://")
-	}
-	if strings.Contains(r.Host, ":") {
-		b.WriteString("[" + r.Host + "]")
-	} else {
-		b.WriteString(r.Host)
-	}
-	separator := ":"
-	for _, p := range r.Ports {
-		b.WriteString(separator + p.String())
-		separator = ","
-	}
-	if len(r.Methods) > 0 {
-		b.WriteString(" methods=" + strings.Join(r.Methods, ","))
-	}
-	for _, p := range r.Paths {
-		b.WriteString(" path=" + p)
-	}
-	if r.Internal {
-		b.WriteString(" internal")
-	}
-	if r.PassThrough {
-		b.WriteString(" passthrough")
-	}
-	return b.String()
-}
+// These are spelt without the package here.
+type (
+	Policy    = api.Policy
+	Rule      = api.Rule
+	PortRange = api.PortRange
+)
 
 // Flag returns the --allow flag for the rule, quoted for a POSIX shell. It
 // returns "" if the rule is not valid, so its fields may come from the guest.
-func (r Rule) Flag() string {
-	r, err := r.clean(false)
+func Flag(r Rule) string {
+	r, err := clean(r, false)
 	if err != nil {
 		return ""
 	}
@@ -126,7 +62,7 @@ func (r Rule) Flag() string {
 
 // IsName reports whether a rule in canonical form is for a name or a wildcard,
 // and not for addresses or the public internet.
-func (r Rule) IsName() bool {
+func IsName(r Rule) bool {
 	_, isAddress := parsePrefix(r.Host)
 	return !isAddress && r.Host != Public
 }

@@ -10,14 +10,12 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
-// Finding is one thing about a host that does not stop sandboxes from running.
-type Finding struct {
-	Name, Detail string
-	// Warning is empty if all is well. Otherwise Remedy says what to do.
-	Warning, Remedy string
-}
+// Finding is one line of a report.
+type Finding = api.Check
 
 // Host reads a root folder.
 type Host struct{ Root fs.FS }

@@ -4,23 +4,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
-	"github.com/bulkhead-vm/bulkhead/jailer"
 )
 
 var (
 	// ErrGone means that a detached VMM has ended.
-	ErrGone = errors.New("its VMM has ended")
+	ErrGone = errors.New("the VMM ended while no engine had it")
 	// ErrLater means that a VMM could not be adopted just now, and goes on as it was.
 	ErrLater = errors.New("it has yet to be adopted")
 )
@@ -58,14 +57,10 @@ func (r *Record) Check() error {
 func (m *Machine) Record() *Record {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r := &Record{
-		Door: m.door, PID: m.PID(), Shape: m.chain.Shape, Agent: m.chain.Agent, Control: m.version, Paused: m.paused, Frozen: m.frozen,
+	return &Record{
+		Door: m.door, PID: m.PID(), Group: m.process.Group(), Shape: m.chain.Shape, Agent: m.chain.Agent, Control: m.version, Paused: m.paused, Frozen: m.frozen,
 		CA: m.ca, Foreign: m.foreign, VolumeBytes: m.volumeBytes, Kept: m.keptName,
 	}
-	if m.group != nil {
-		r.Group = m.group.Path()
-	}
-	return r
 }
 
 // Detach makes the VMM outlive this process, and listen at door for the next.
@@ -75,6 +70,7 @@ func (m *Machine) Detach(door string) error {
 		return os.NewSyscallError("socket", err)
 	}
 	defer unix.Close(fd)
+	defer m.host.Store.User().Act()()
 	m.door = door
 	// Engines that die while the VMM is busy each leave a connection in the queue.
 	if err := errors.Join(unix.Bind(fd, &unix.SockaddrUnix{Name: door}), unix.Listen(fd, 64)); err != nil {
@@ -86,7 +82,7 @@ func (m *Machine) Detach(door string) error {
 
 // Leave makes Close let go of a detached machine, and leave it running.
 func (m *Machine) Leave() {
-	m.ending.Do(func() { m.cause, m.left = ErrClosed, true })
+	m.ending.Do(func() { m.cause, m.left = api.ErrClosed, true })
 	if m.left {
 		m.finish()
 	}
@@ -95,40 +91,27 @@ func (m *Machine) Leave() {
 // Left reports whether Leave came before the machine's end. Call it after Done.
 func (m *Machine) Left() bool { return m.left }
 
-func knock(door string) (*control.Conn, error) {
+func knock(home *store.Store, door string) (*control.Conn, error) {
+	defer home.User().Act()()
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
 	if err := unix.Connect(fd, &unix.SockaddrUnix{Name: door}); err != nil {
 		_ = unix.Close(fd)
-		return nil, goneIf(err, unix.ECONNREFUSED, unix.ENOENT)
+		// These prove a VMM's end. Any other may pass.
+		if errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT) {
+			err = ErrGone
+		}
+		return nil, err
 	}
 	return &control.Conn{File: os.NewFile(uintptr(fd), "sandbox")}, nil
 }
 
-// goneIf marks the errors that prove a VMM's end. Any other may pass.
-func goneIf(err error, proofs ...error) error {
-	if slices.ContainsFunc(proofs, func(proof error) bool { return errors.Is(err, proof) }) {
-		return fmt.Errorf("%w: %w", ErrGone, err)
-	}
-	return err
-}
-
-// WhyGone says what is known of the end of a VMM that no engine watched.
-func WhyGone(r *Record) error {
-	if group, err := cgroups.Reopen(r.Group); err == nil {
-		defer group.Close()
-		if usage, err := group.Usage(); err == nil && usage.OOMKills > 0 {
-			return ErrMemory
-		}
-	}
-	return errors.New("the VMM ended while no engine had it")
-}
-
 // Dismiss has a detached VMM that nobody wants exit, and removes its door.
-func Dismiss(door string) error {
-	if conn, err := knock(door); err == nil {
+func Dismiss(home *store.Store, door string) error {
+	defer home.User().Act()()
+	if conn, err := knock(home, door); err == nil {
 		// If it will not listen, removing its cgroup ends it.
 		_, _ = conn.Send(&control.Message{Op: control.OpDetach}), conn.File.Close()
 	}
@@ -145,7 +128,7 @@ type Adopted struct {
 
 // Adopt takes over the machine that r describes. Call Settle next. After ErrLater
 // the VMM is as it was, and after any other error it has ended.
-func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err error) {
+func (h *Host) Adopt(r *Record, hostname string, limits api.Limits) (_ *Adopted, err error) {
 	j := &jail{host: h, version: max(r.Control, 1), done: make(chan struct{})}
 	m := &Machine{
 		jail: j, hostname: hostname, ca: r.CA, bounds: limits, volumeBytes: r.VolumeBytes, door: r.Door, foreign: r.Foreign, keptName: r.Kept,
@@ -154,10 +137,9 @@ func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err
 	m.chain.Shape.Platform = store.HostPlatform
 	a := &Adopted{Machine: m}
 	if err := j.rejoin(r); err != nil {
-		if j.left = !errors.Is(err, ErrGone); j.left {
+		j.left = !errors.Is(err, ErrGone) && !errors.Is(err, api.ErrHostMemory)
+		if j.left {
 			err = fmt.Errorf("%w: %w", ErrLater, err)
-		} else {
-			err = WhyGone(r)
 		}
 		return nil, errors.Join(err, j.cleanup.Run())
 	}
@@ -190,39 +172,32 @@ func (h *Host) Adopt(r *Record, hostname string, limits Limits) (_ *Adopted, err
 
 // Postpone gives up an adoption for now. It marks err with ErrLater, unless the VMM has ended.
 func (m *Machine) Postpone(err error) error {
-	if m.Leave(); m.left {
+	m.Leave()
+	if m.left {
 		return fmt.Errorf("%w: %w", ErrLater, err)
 	}
 	return err
 }
 
+// GroupName returns the last part of the path of its cgroup, if it has one.
+func (r *Record) GroupName() string { return r.Group[strings.LastIndexByte(r.Group, '/')+1:] }
+
 func (j *jail) rejoin(r *Record) (err error) {
-	// A VMM that answers at its door afterwards was alive then, and so had the number.
-	pidfd, err := unix.PidfdOpen(r.PID, unix.PIDFD_NONBLOCK)
-	if err != nil {
-		return goneIf(err, unix.ESRCH, unix.EINVAL, unix.ENOENT) // the last two are for a thread's number
+	j.process, err = j.host.Jails.AdoptVMM(r.PID, r.GroupName())
+	switch {
+	case errors.Is(err, api.ErrHostMemory):
+		return api.ErrHostMemory
+	case errors.Is(err, api.ErrNotFound):
+		return ErrGone
+	case err != nil:
+		return err
 	}
-	p := &stranger{r.PID, os.NewFile(uintptr(pidfd), "pidfd")}
-	j.cleanup.Close(p.pidfd)
-	if j.conn, err = knock(r.Door); err != nil {
+	j.cleanup.Push(j.release)
+	// A VMM that answers at its door afterwards was alive then, and so had the number.
+	if j.conn, err = knock(j.host.Store, r.Door); err != nil {
 		return err
 	}
 	j.cleanup.Close(j.conn.File)
-	if r.Group != "" {
-		if j.group, err = cgroups.Reopen(r.Group); err != nil {
-			return goneIf(err, fs.ErrNotExist)
-		}
-		j.cleanup.Push(j.removeGroup)
-		// A door can be kept open by a socket in flight, so it proves too little.
-		member, err := os.ReadFile(r.Group + "/cgroup.procs")
-		if err != nil {
-			return goneIf(err, fs.ErrNotExist)
-		}
-		if string(member) != fmt.Sprintf("%d\n", r.PID) {
-			return ErrGone
-		}
-	}
-	j.process = p
 	go j.watch()
 	return nil
 }
@@ -277,35 +252,4 @@ func (m *Machine) Settle(ctx context.Context, r *Record) error {
 		return nil
 	}
 	return m.Resume(ctx, true)
-}
-
-// stranger is a process that is not this one's child.
-type stranger struct {
-	pid   int
-	pidfd *os.File
-}
-
-func (p *stranger) Pid() int { return p.pid }
-
-func (p *stranger) Kill() (failure error) {
-	raw, err := p.pidfd.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return errors.Join(raw.Control(func(fd uintptr) { failure = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) }), failure)
-}
-
-// Wait cannot learn how the process ended.
-func (p *stranger) Wait() (jailer.Exit, error) {
-	raw, err := p.pidfd.SyscallConn()
-	if err != nil {
-		return jailer.Exit{}, err
-	}
-	return jailer.Exit{}, raw.Read(func(fd uintptr) bool {
-		for {
-			if n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); !errors.Is(err, unix.EINTR) {
-				return n > 0
-			}
-		}
-	})
 }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
@@ -83,7 +84,7 @@ func (m *Machine) Open(ctx context.Context, r *protocol.Request, excused func() 
 	if err != nil {
 		return nil, err
 	}
-	ours, theirs, err := socketPair(true)
+	ours, theirs, err := socketPair()
 	if err != nil {
 		uncount()
 		return nil, err
@@ -128,6 +129,15 @@ func (c *Call) Release() error {
 	return c.Stream.File.SetDeadline(time.Time{})
 }
 
+// AfterClose has f called when the call is closed. It must bear being called twice.
+func (c *Call) AfterClose(f func()) {
+	before := c.Stream.uncount
+	c.Stream.uncount = func() {
+		before()
+		f()
+	}
+}
+
 // Close ends the call.
 func (c *Call) Close() error {
 	c.stop()
@@ -149,7 +159,7 @@ func (m *Machine) Explain(err error) error {
 	case fromGuest:
 		return err
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return fmt.Errorf("the guest's agent gave %w", ErrUnresponsive)
+		return fmt.Errorf("the guest's agent gave %w", api.ErrUnresponsive)
 	case errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
 		if _, cause := m.call(&control.Message{Op: control.OpPing}, m.snapshotTimeout()); cause != nil {
 			return cause

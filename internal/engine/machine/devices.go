@@ -47,7 +47,7 @@ func (m *Machine) Devices() ([]control.Device, error) {
 
 // callWithAlarm makes a request that gives the VMM an alarm, and follows it from then on.
 func (m *Machine) callWithAlarm(request *control.Message, timeout time.Duration) (*control.Message, error) {
-	alarm, theirs, err := socketPair(true)
+	alarm, theirs, err := socketPair()
 	if err != nil {
 		return nil, err
 	}

@@ -1,17 +1,14 @@
 package machine
 
 import (
-	"errors"
 	"fmt"
 	"os"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
-
-// ErrRootChanged means that a root outside the store was written to under its guest.
-var ErrRootChanged = errors.New("its root disk was changed while in use")
 
 // newTop makes an empty top for a request, with marks if the disk is kept. The caller
 // closes both, and may close the marks once the VMM has them.
@@ -72,7 +69,7 @@ func (m *Machine) prepareDisk() error {
 	return nil
 }
 
-// CheckRoot returns ErrRootChanged if what the guest reads can no longer be relied on.
+// CheckRoot returns api.ErrRootChanged if what the guest reads can no longer be relied on.
 func (m *Machine) CheckRoot() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -80,7 +77,7 @@ func (m *Machine) CheckRoot() error {
 		return nil
 	}
 	if path, changed := m.chain.RootDisk.Changed(); changed {
-		return fmt.Errorf("%w, so its programs may crash; restart the sandbox, and from now on rename a new file over %s", ErrRootChanged, path)
+		return fmt.Errorf("%w, so its programs may crash; restart the sandbox, and from now on rename a new file over %s", api.ErrRootChanged, path)
 	}
 	return nil
 }

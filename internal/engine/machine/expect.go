@@ -3,18 +3,19 @@ package machine
 import (
 	"sync"
 
-	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/helper"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
-// guess is the template that a spare will probably be given. A template holds
+// guess is the boot cache that a spare will probably be given. A boot cache holds
 // nothing of any user's, so a wrong guess costs only the time to map another.
 type guess struct {
 	layer   *store.File
 	machine control.Machine
-	limits  cgroups.Limits
+	limits  helper.Limits
 }
 
 func (g *guess) fits(o *Options) bool {
@@ -32,7 +33,7 @@ type expectation struct {
 	guess *guess
 }
 
-// Expect has later spares get ready for o, if that restores a template.
+// Expect has later spares get ready for o, if that restores a boot cache.
 func (h *Host) Expect(o *Options) {
 	if h.Spares == 0 || o.Prefault == nil || len(o.From.Memory) != 1 {
 		return
@@ -42,7 +43,7 @@ func (h *Host) Expect(o *Options) {
 	h.expected.guess.release()
 	shape := &o.From.Shape
 	h.expected.guess = &guess{
-		layer: o.From.Memory[0].Retain(), limits: h.groupLimits(shape, Limits{}, 0, 0),
+		layer: o.From.Memory[0].Retain(), limits: h.groupLimits(shape, api.Limits{}, 0, 0),
 		machine: control.Machine{CPUs: shape.CPUs, Model: vmm.Model(shape.CPUModel), Memory: shape.Memory, Prefault: o.Prefault},
 	}
 }
@@ -59,7 +60,7 @@ func (h *Host) prepare(j *jail) error {
 	}
 	h.expected.mu.Unlock()
 	if j.prepared != nil {
-		if err := j.setLimits(j.prepared.limits); err != nil {
+		if err := j.setLimits(j.prepared.limits, 0); err != nil {
 			return err
 		}
 	}

@@ -5,43 +5,26 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/cgroups"
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/helper"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
-	"github.com/bulkhead-vm/bulkhead/internal/sys/sysmon"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
 	"github.com/bulkhead-vm/bulkhead/jailer"
-	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
 )
-
-// Why a VMM ends, beyond the causes in package vmm.
-var (
-	ErrClosed       = errors.New("the sandbox is closed")
-	ErrFilter       = errors.New("the VMM was killed by its seccomp filter, for a forbidden system call")
-	ErrMemory       = errors.New("the VMM was killed for want of memory on the host or in its cgroup")
-	ErrUnresponsive = errors.New("no answer in time")
-)
-
-// process is a VMM that this engine started, or one that it adopted.
-type process interface {
-	Pid() int
-	Kill() error
-	Wait() (jailer.Exit, error)
-}
 
 // jail is a VMM's process and all that confines it.
 type jail struct {
 	host     *Host
-	process  process
-	group    *cgroups.Group // nil without limits
-	limits   cgroups.Limits
+	process  helper.Process
+	limits   helper.Limits
 	conn     *control.Conn
 	stderr   *os.File // nil if adopted
 	cleanup  undo.Stack
@@ -61,7 +44,7 @@ type jail struct {
 }
 
 // spareLimits hold a VMM that has no guest yet.
-var spareLimits = cgroups.Limits{Memory: vmmMemory, Pids: vmmThreads}
+var spareLimits = helper.Limits{Memory: vmmMemory, Pids: vmmThreads}
 
 func (h *Host) newSpare() (*jail, error) {
 	j, err := h.newJail(spareLimits)
@@ -74,8 +57,8 @@ func (h *Host) newSpare() (*jail, error) {
 	return j, nil
 }
 
-// takeJail returns a spare, or else a new jail.
-func (h *Host) takeJail(limits cgroups.Limits) (*jail, error) {
+// takeJail returns a spare, or else a new jail that has those limits.
+func (h *Host) takeJail(limits helper.Limits) (*jail, error) {
 	for {
 		j, ok := h.spares.Take()
 		if !ok {
@@ -85,108 +68,55 @@ func (h *Host) takeJail(limits cgroups.Limits) (*jail, error) {
 			_ = j.Close() // it never had a guest
 			continue
 		}
-		if err := j.setLimits(limits); err != nil {
-			return nil, errors.Join(err, j.Close())
-		}
 		return j, nil
 	}
 }
 
-func (h *Host) newJail(limits cgroups.Limits) (_ *jail, err error) {
-	j := &jail{host: h, version: control.Version, limits: limits, done: make(chan struct{})}
-	defer j.cleanup.OnError(&err)
-	id, err := jailer.AcquireID(h.IDs)
+func (h *Host) newJail(limits helper.Limits) (*jail, error) {
+	process, socket, log, err := h.Jails.StartVMM(limits)
 	if err != nil {
 		return nil, err
 	}
-	j.cleanup.Close(id)
-	config := jailer.Config{
-		Program: h.VMM, UID: id.Value(), GID: id.Value(), Outlive: h.Durable,
-		Env:    []string{"GOMAXPROCS=" + strconv.Itoa(control.Procs(1))},
-		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256},
-	}
-	if config.OwnCores, err = h.wantsOwnCores(); err != nil {
-		return nil, err
-	}
-	if h.Cgroups != nil {
-		if j.group, err = h.Cgroups.Create(h.groupName(), limits); err != nil {
-			return nil, err
-		}
-		j.cleanup.Push(j.removeGroup)
-		config.Cgroup = j.group.File()
-	}
-
-	ours, theirs, err := socketPair(false)
-	if err != nil {
-		return nil, err
-	}
-	j.conn = &control.Conn{File: ours}
-	j.cleanup.Close(ours)
-	config.Files = []*os.File{os.NewFile(uintptr(theirs), "control"), h.kvm}
-	defer config.Files[0].Close()
-	// Nothing reads this until the end, so the pipe's size bounds the log.
-	if j.stderr, config.Stderr, err = os.Pipe(); err != nil {
-		return nil, err
-	}
-	j.cleanup.Close(j.stderr)
-	defer config.Stderr.Close()
-
-	started, err := jailer.Start(config)
-	if err != nil {
-		return nil, err
-	}
-	j.process = started
+	// Nothing reads the log until the end.
+	j := &jail{host: h, process: process, conn: &control.Conn{File: socket}, stderr: log, version: control.Version, limits: limits, done: make(chan struct{})}
+	j.cleanup.Push(j.release)
+	j.cleanup.Close(socket)
+	j.cleanup.Close(log)
 	go j.watch()
-	// When the host runs out of memory, any guest goes before the engine.
-	if err := os.WriteFile("/proc/"+strconv.Itoa(started.Pid())+"/oom_score_adj", []byte("1000"), 0); err != nil {
-		j.kill(err)
-		<-j.done
-		return nil, err
-	}
 	return j, nil
 }
 
-// wantsOwnCores asks afresh for each jail, since SMT can be turned on at any time.
-func (h *Host) wantsOwnCores() (bool, error) {
-	if h.NoCoreScheduling {
-		return false, nil
-	}
-	err := jailer.CheckCoreScheduling()
-	if err != nil && !errors.Is(err, jailer.ErrNoSMT) && !errors.Is(err, jailer.ErrNoCoreScheduling) {
-		return false, fmt.Errorf("ask whether this host has core scheduling: %w", err)
-	}
-	return err == nil, nil
-}
-
 // socketPair makes a stream whose first end has deadlines.
-func socketPair(nonBlocking bool) (ours *os.File, theirs int, err error) {
+func socketPair() (ours *os.File, theirs int, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, 0, os.NewSyscallError("socketpair", err)
 	}
-	if !nonBlocking {
-		_, _ = unix.FcntlInt(uintptr(fds[1]), unix.F_SETFL, 0) // cannot fail on a new socket
-	}
 	return os.NewFile(uintptr(fds[0]), "sandbox"), fds[1], nil
 }
 
-func (j *jail) removeGroup() error {
+func (j *jail) release() error {
 	if j.left {
 		j.host.leaked.Store(true)
-		return j.group.Close()
+		return j.process.Leave()
 	}
-	err := j.group.Remove()
+	err := j.process.Close()
 	if err != nil {
 		j.host.leaked.Store(true)
 	}
 	return err
 }
 
-func (j *jail) setLimits(limits cgroups.Limits) error {
-	if j.group == nil || limits == j.limits {
+// setLimits also bounds the size of the VMM's files, unless fileSize is 0.
+func (j *jail) setLimits(limits helper.Limits, fileSize uint64) error {
+	tuning := helper.Tuning{FileSize: fileSize}
+	if limits != j.limits {
+		tuning.Limits = &limits
+	}
+	if tuning == (helper.Tuning{}) {
 		return nil
 	}
-	if err := j.group.Set(limits); err != nil {
+	if err := j.process.Tune(tuning); err != nil {
 		return err
 	}
 	j.limits = limits
@@ -198,7 +128,7 @@ func (j *jail) call(request *control.Message, timeout time.Duration) (*control.M
 	reply, err := j.exchange(request, timeout)
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		j.kill(fmt.Errorf("the VMM was killed: %w", ErrUnresponsive))
+		j.kill(fmt.Errorf("the VMM was killed: %w", api.ErrUnresponsive))
 	case errors.Is(err, control.ErrMalformed):
 		j.kill(fmt.Errorf("the VMM was killed for a %w", err))
 	case err != nil:
@@ -211,13 +141,13 @@ func (j *jail) call(request *control.Message, timeout time.Duration) (*control.M
 	case reply.Version != j.version:
 		reply.Files.Close()
 		j.kill(fmt.Errorf("the VMM speaks control protocol %d, not %d; install %s from the same release as this program",
-			reply.Version, j.version, j.host.VMM))
+			reply.Version, j.version, assets.VMM))
 	case reply.Error != nil:
 		reply.Files.Close()
 		return nil, reply.Error
 	default:
 		// The VMM has a processor for each thread that blocks, so nothing waits for its monitor.
-		j.calmed.Do(func() { sysmon.Calm(j.process.Pid(), 10*time.Millisecond) })
+		j.calmed.Do(func() { _ = j.process.Tune(helper.Tuning{Calm: true}) }) // it only saves time
 		if request.Op != control.OpDescribe {
 			reply.Files.Close()
 		}
@@ -259,9 +189,12 @@ func (j *jail) kill(cause error) {
 func (j *jail) watch() {
 	exit, err := j.process.Wait()
 	j.ending.Do(func() {
-		if j.cause = err; err == nil {
-			j.cause = j.explain(exit)
+		// Nothing is known of the process, so it is left for the next engine to adopt.
+		if err != nil {
+			j.cause, j.left = fmt.Errorf("%w: %w", api.ErrClosed, err), true
+			return
 		}
+		j.cause = j.explain(exit)
 	})
 	j.finish()
 }
@@ -271,7 +204,7 @@ func (j *jail) finish() { j.once.Do(func() { close(j.done) }) }
 // explain finds out why the process has ended by itself.
 func (j *jail) explain(exit jailer.Exit) error {
 	if exit.FilterKill() {
-		return ErrFilter
+		return api.ErrFilterKill
 	}
 	// A VMM could have left its end of the socket open, in flight to itself.
 	_ = j.conn.File.SetReadDeadline(time.Now().Add(time.Second))
@@ -286,10 +219,8 @@ func (j *jail) explain(exit jailer.Exit) error {
 	if last := j.lastWords; last != nil && last.Op == control.OpEnded && last.Error != nil {
 		return withLog(last.Error, "the guest's console", last.Blob)
 	}
-	if j.group != nil {
-		if usage, err := j.group.Usage(); err == nil && usage.OOMKills > 0 {
-			return ErrMemory
-		}
+	if usage, err := j.process.Usage(); err == nil && usage.OOMKills > 0 {
+		return api.ErrHostMemory
 	}
 	if j.stderr == nil {
 		return errors.New("the VMM has ended")
@@ -327,7 +258,7 @@ func (j *jail) Err() error {
 
 // Close kills the VMM and removes the jail.
 func (j *jail) Close() error {
-	j.kill(ErrClosed)
+	j.kill(api.ErrClosed)
 	<-j.done
 	j.prepared.release()
 	j.prepared = nil

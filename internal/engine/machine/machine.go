@@ -8,9 +8,11 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
@@ -42,7 +44,7 @@ type Options struct {
 
 	// Hostname and CA go into the guest's Identity.
 	Hostname, CA string
-	Limits       Limits
+	Limits       api.Limits
 	// Volumes matches the Shape's.
 	Volumes []Volume
 	Tap     *os.File
@@ -51,7 +53,7 @@ type Options struct {
 	Kept *store.KeptDisk
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
-	// Prefault is as in control.Machine. Only a template has one.
+	// Prefault is as in control.Machine. Only a boot cache has one.
 	Prefault []byte
 }
 
@@ -66,7 +68,7 @@ type Volume struct {
 type Machine struct {
 	*jail
 	hostname, ca string
-	bounds       Limits
+	bounds       api.Limits
 	volumeBytes  int64
 	foreign      [2]string
 	door         string          // once detached
@@ -98,7 +100,8 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	for _, v := range o.Volumes {
 		m.volumeBytes, largest = m.volumeBytes+v.Size, max(largest, v.Size)
 	}
-	if m.jail, err = h.takeJail(h.groupLimits(shape, o.Limits, m.volumeBytes, 0)); err != nil {
+	limits := h.groupLimits(shape, o.Limits, m.volumeBytes, 0)
+	if m.jail, err = h.takeJail(limits); err != nil {
 		return nil, err
 	}
 	phase.End(ctx, "jail")
@@ -117,7 +120,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 		}
 	}()
 
-	if err := m.limitFiles(shape, largest); err != nil {
+	if err := m.setLimits(limits, maxFileSize(shape, largest)); err != nil {
 		return nil, err
 	}
 	// This overlaps with the start of the VMM's process.
@@ -138,7 +141,8 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	}
 	m.frozen = true
 	_, err = m.callWithAlarm(request, h.Timeout)
-	if phase.End(ctx, "load"); err != nil || o.Paused {
+	phase.End(ctx, "load")
+	if err != nil || o.Paused {
 		return m, err
 	}
 	return m, m.thaw(ctx, true)
@@ -179,7 +183,7 @@ func descriptors(files []*store.File) (fds []int) {
 }
 
 func (m *Machine) boot(ctx context.Context, o *Options, request *control.Message) error {
-	ours, theirs, err := socketPair(true)
+	ours, theirs, err := socketPair()
 	if err != nil {
 		return err
 	}
@@ -189,7 +193,8 @@ func (m *Machine) boot(ctx context.Context, o *Options, request *control.Message
 	request.Machine.Arguments = KernelArguments
 	request.Files[control.Kernel], request.Files[control.Stream] = []int{o.Kernel.FD()}, []int{theirs}
 	_, err = m.callWithAlarm(request, m.host.Timeout)
-	if _ = unix.Close(theirs); err != nil && errors.Is(err, m.Err()) {
+	_ = unix.Close(theirs)
+	if err != nil && errors.Is(err, m.Err()) {
 		// A guest can die before its VMM has answered.
 		return fmt.Errorf("the guest did not boot: %w", err)
 	} else if err != nil {
@@ -234,15 +239,13 @@ func (m *Machine) Shape() store.Shape {
 }
 
 // PID returns the VMM's process id.
-func (m *Machine) PID() int { return m.process.Pid() }
+func (m *Machine) PID() int { return m.process.PID() }
 
 // Usage reads the cgroup's counters.
-func (m *Machine) Usage() (cgroups.Usage, error) {
-	if m.group == nil {
-		return cgroups.Usage{}, fmt.Errorf("usage is counted by cgroups, which are turned off: %w", errors.ErrUnsupported)
-	}
-	return m.group.Usage()
-}
+func (m *Machine) Usage() (cgroups.Usage, error) { return m.process.Usage() }
+
+// CPUTime returns what the VMM has used in all.
+func (m *Machine) CPUTime() time.Duration { return m.process.CPUTime() }
 
 // Pause stops the guest. One whose agent does not answer is stopped all the same,
 // but cannot be saved until it has been resumed.
@@ -283,7 +286,9 @@ func (m *Machine) Kill(cause error) { m.kill(cause) }
 func (m *Machine) Close() error {
 	err := m.jail.Close()
 	if m.door != "" && !m.left {
+		done := m.host.Store.User().Act()
 		_ = os.Remove(m.door) // or else the next engine does
+		done()
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

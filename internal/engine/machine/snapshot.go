@@ -5,13 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"slices"
-	"strconv"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
@@ -30,7 +27,7 @@ func (m *Machine) snapshotTimeout() time.Duration {
 // After an error the guest is unharmed, and nothing that it changed is forgotten.
 func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, stillness time.Duration, err error) {
 	if m.paused && !m.frozen {
-		return nil, 0, fmt.Errorf("when it was paused, the guest's agent gave %w", ErrUnresponsive)
+		return nil, 0, fmt.Errorf("when it was paused, the guest's agent gave %w", api.ErrUnresponsive)
 	}
 	var files undo.Stack
 	defer func() { _ = files.Run() }()
@@ -65,7 +62,7 @@ func (m *Machine) Snapshot(ctx context.Context, stay bool) (_ *store.Snapshot, s
 		m.advance(next)
 		m.paused = m.paused || stay
 	}
-	if errors.Is(err, ErrUnresponsive) {
+	if errors.Is(err, api.ErrUnresponsive) {
 		m.thawLater(ctx)
 	} else if !m.paused {
 		if failure := m.thaw(ctx, false); err == nil {
@@ -140,9 +137,12 @@ func (m *Machine) prepareSnapshot(files *undo.Stack) (*pending, error) {
 	files.Push(func() error { p.chain.Release(); return p.top.Close() })
 	s, shape, give := m.host.Store, &p.chain.Shape, p.request.Files
 
-	pagemap, err := m.openPagemap()
+	pagemap, err := m.process.Pagemap()
+	if errors.Is(err, api.ErrNotFound) {
+		<-m.Done()
+	}
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("open the VMM's page map: %w", m.Explain(err))
 	}
 	files.Close(pagemap)
 	memoryOut, err := s.NewScratch()
@@ -239,39 +239,8 @@ func (m *Machine) seal() (*store.Snapshot, error) {
 			layers[i], m.savedBytes = sealed, m.savedBytes+sealed.Used
 		}
 	}
-	if err := m.setLimits(m.host.groupLimits(&m.chain.Shape, m.bounds, m.volumeBytes, m.savedBytes)); err != nil {
+	if err := m.setLimits(m.host.groupLimits(&m.chain.Shape, m.bounds, m.volumeBytes, m.savedBytes), 0); err != nil {
 		return nil, err
 	}
 	return m.chain.Clone(), nil
-}
-
-// openPagemap opens the VMM's page map without CAP_SYS_ADMIN, with which the
-// file would show it the host's physical addresses.
-func (m *Machine) openPagemap() (f *os.File, err error) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread()
-		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-		var all [2]unix.CapUserData
-		if err = unix.Capget(&header, &all[0]); err != nil {
-			runtime.UnlockOSThread()
-			return
-		}
-		fewer := all
-		fewer[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
-		if err = unix.Capset(&header, &fewer[0]); err == nil {
-			f, err = os.Open("/proc/" + strconv.Itoa(m.PID()) + "/pagemap")
-		}
-		// Otherwise the thread ends with the goroutine.
-		if unix.Capset(&header, &all[0]) == nil {
-			runtime.UnlockOSThread()
-		}
-	}()
-	<-done
-	// If the number has passed to another process, the file reaches no VMM either.
-	if err != nil {
-		return nil, fmt.Errorf("open the VMM's page map: %w", m.Explain(err))
-	}
-	return f, nil
 }

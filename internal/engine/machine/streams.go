@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/guest/tree"
 	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
 )
 
@@ -34,10 +34,10 @@ func (s *streams) take(op protocol.Op) (release func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.dials+dial > maxDials {
-		return nil, fmt.Errorf("%w of %d connections to one sandbox's ports", tree.ErrLimit, maxDials)
+		return nil, fmt.Errorf("%w of %d connections to one sandbox's ports", api.ErrLimit, maxDials)
 	}
 	if s.calls == maxCalls {
-		return nil, fmt.Errorf("%w of %d commands, files, watches and connections that are open to one sandbox", tree.ErrLimit, maxCalls)
+		return nil, fmt.Errorf("%w of %d commands, files, watches and connections that are open to one sandbox", api.ErrLimit, maxCalls)
 	}
 	s.calls, s.dials = s.calls+1, s.dials+dial
 	return sync.OnceFunc(func() {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -57,7 +58,7 @@ func Run() error {
 	for fd := control.ControlFD; ; {
 		conn := &control.Conn{File: os.NewFile(uintptr(fd), "control")}
 		s.conn.Store(conn)
-		s.serve(conn)
+		serve(conn, s.handle)
 		_ = conn.File.Close()
 		if s.door < 0 {
 			return nil
@@ -72,18 +73,32 @@ func Run() error {
 	}
 }
 
-func (s *server) serve(conn *control.Conn) {
+// serve answers requests in order. A draft takes as long as there is memory to write, so
+// streams are connected meanwhile.
+func serve(conn *control.Conn, handle func(request, reply *control.Message) error) {
+	answer := func(request *control.Message) {
+		reply := &control.Message{Version: control.Version}
+		reply.Error = control.NewError(handle(request, reply))
+		request.Files.Close()
+		// A stream that cannot be connected is closed, which says enough.
+		if request.Op != control.OpConnect {
+			_ = conn.Send(reply) // if the engine has gone, Receive says so
+		}
+	}
+	var drafting sync.WaitGroup
+	defer drafting.Wait()
 	for {
 		request, err := conn.Receive()
 		if err != nil {
 			return
 		}
-		reply := &control.Message{Version: control.Version}
-		reply.Error = control.NewError(s.handle(request, reply))
-		request.Files.Close()
-		// A stream that cannot be connected is closed, which says enough.
-		if request.Op != control.OpConnect && conn.Send(reply) != nil {
-			return
+		if request.Op != control.OpConnect {
+			drafting.Wait()
+		}
+		if request.Op == control.OpDraft {
+			drafting.Go(func() { answer(request) })
+		} else {
+			answer(request)
 		}
 	}
 }

@@ -217,7 +217,7 @@ func archiveOf(files map[string][]byte) []byte {
 }
 
 func openStore(t testing.TB, dir string) *Store {
-	s, err := Open(dir)
+	s, err := Open(dir, nil)
 	require.NoError(t, err)
 	s.retryDelay = time.Millisecond
 	return s

@@ -15,6 +15,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 )
 
 // converterVersion is a part of every DiskID. Raise it with any change that
@@ -26,42 +27,57 @@ func diskID(kind tarKind, diffIDs []string) string {
 	return strings.TrimPrefix(digestOf([]byte(recipe)), "sha256:")
 }
 
-// conversion is one pull or import.
+// conversion is the part of a pull or an import that reads what is not trusted. It reaches
+// the store only through calls.
 type conversion struct {
-	store  *Store
+	order
+	store  calls.Peer
 	ref    reference
-	report func(Progress)
 	budget budget
 	// spooled is set when layers come from an archive that was itself unpacked.
 	// They then earn no credit against Limits.Ratio, or nesting would square it.
 	spooled bool
 }
 
-func (s *Store) newConversion(ref reference, report func(Progress)) *conversion {
-	if report == nil {
-		report = func(Progress) {}
-	}
-	return &conversion{store: s, ref: ref, report: report, budget: budget{Limits: s.Limits.withDefaults()}}
-}
-
-// run makes p's disk, unless the store has it, and gives it the name.
-func (c *conversion) run(ctx context.Context, p *plan) (Info, error) {
-	id := diskID(ociLayer, p.diffIDs)
-	work, err := c.store.claimWork(ctx, id, func() { c.report(Progress{Waiting: true}) })
+// convert carries out an order, and describes the image that its last disk holds.
+func convert(ctx context.Context, store calls.Peer, o order) (Info, error) {
+	ref, err := parseReference(o.Name)
 	if err != nil {
 		return Info{}, err
 	}
-	defer work.release()
-	// The link keeps the disk even if its last name is removed before the commit.
-	if os.Link(c.store.diskPath(id), work.diskPath()) != nil {
-		if err := c.build(ctx, p, work); err != nil {
-			return Info{}, err
-		}
+	c := &conversion{order: o, store: store, ref: ref, budget: budget{Limits: o.Limits.withDefaults()}}
+	switch o.Source {
+	case fromRegistry:
+		return c.pull(ctx)
+	case fromFolder:
+		return c.importFolder(ctx)
 	}
-	return c.store.commit(ctx, work, Info{Name: c.ref.String(), Digest: p.digest, DiskID: id, Config: p.config})
+	return c.importTar(ctx)
 }
 
-func (c *conversion) build(ctx context.Context, p *plan, work *workDir) error {
+func (c *conversion) report(ctx context.Context, p Progress) {
+	_, _ = reportProgress.Call(ctx, c.store, p) // it fails only as the conversion ends
+}
+
+func (c *conversion) newDisk(ctx context.Context) (*os.File, error) {
+	_, files, err := createDisk.Exchange(ctx, c.store, calls.None{}, 1)
+	if err != nil {
+		return nil, err
+	}
+	return files[0], nil
+}
+
+// run makes p's disk, unless the store has it.
+func (c *conversion) run(ctx context.Context, p *plan) (Info, error) {
+	info := Info{Digest: p.digest, DiskID: diskID(ociLayer, p.diffIDs), Config: p.config}
+	stored, err := claimDisk.Call(ctx, c.store, info.DiskID)
+	if err == nil && !stored {
+		err = c.build(ctx, p)
+	}
+	return info, err
+}
+
+func (c *conversion) build(ctx context.Context, p *plan) error {
 	progress := Progress{Layers: len(p.layers)}
 	for _, layer := range p.layers {
 		progress.Total += min(layer.Size, math.MaxInt64/(2*maxLayers))
@@ -69,7 +85,7 @@ func (c *conversion) build(ctx context.Context, p *plan, work *workDir) error {
 	if err := c.budget.checkSize(progress.Total); err != nil {
 		return err
 	}
-	f, err := work.createDisk()
+	f, err := c.newDisk(ctx)
 	if err != nil {
 		return err
 	}
@@ -77,7 +93,7 @@ func (c *conversion) build(ctx context.Context, p *plan, work *workDir) error {
 	t := newTree(erofs.NewWriter(f), &c.budget)
 	for i := range p.layers {
 		progress.Layer = i + 1
-		c.report(progress)
+		c.report(ctx, progress)
 		if err := c.addLayer(ctx, t, p, i, &progress); err != nil {
 			return fmt.Errorf("layer %d of %d: %w", i+1, len(p.layers), err)
 		}
@@ -119,7 +135,7 @@ func (c *conversion) watch(ctx context.Context, r io.Reader, progress *Progress)
 	return &watchedReader{r: r, after: func(n int) error {
 		if n > 0 {
 			progress.Done += int64(n)
-			c.report(*progress)
+			c.report(ctx, *progress)
 		}
 		if !c.spooled {
 			c.budget.packed += int64(n)

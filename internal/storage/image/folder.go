@@ -25,11 +25,8 @@ type folderWalk struct {
 	buf   []byte               // XATTR_SIZE_MAX and XATTR_LIST_MAX
 }
 
-func tarFolder(w io.Writer, root *os.Root, storeDir string) error {
-	store, err := os.Stat(storeDir)
-	if err != nil {
-		return err
-	}
+// TarFolder writes a folder as Import reads it. It refuses one that holds store, which may be nil.
+func TarFolder(w io.Writer, root *os.Root, store fs.FileInfo) error {
 	dir, err := root.Open(".")
 	if err != nil {
 		return err

@@ -3,7 +3,8 @@
 // An image comes from a registry, an archive or a folder, and is converted once,
 // as a stream. Registries and archives are not trusted: every blob is checked
 // against its digest, every quantity has a limit, and no path in an image is ever
-// used on the host. The store's own folder is trusted.
+// used on the host. The store's own folder is trusted. A store in a root process has
+// [Store.Converter] do all of that reading, as a user of its own.
 //
 // Several processes may use one store at once. docs/images.md gives its format.
 package image
@@ -12,17 +13,19 @@ import (
 	"errors"
 	"os"
 	"time"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // Errors that callers can test for with [errors.Is].
 var (
-	ErrNotFound  = errors.New("image not found")
-	ErrInUse     = errors.New("image in use")
-	ErrName      = errors.New("invalid image name")
-	ErrPlatform  = errors.New("wrong platform")
-	ErrDigest    = errors.New("digest mismatch")
-	ErrTruncated = errors.New("data is truncated")
-	ErrLimit     = errors.New("over the limit")
+	ErrNotFound  = api.ErrImageNotFound
+	ErrInUse     = api.ErrImageInUse
+	ErrName      = api.ErrImageName
+	ErrPlatform  = api.ErrImagePlatform
+	ErrDigest    = api.ErrImageDigest
+	ErrTruncated = api.ErrImageTruncated
+	ErrLimit     = api.ErrImageLimit
 	ErrVersion   = errors.New("unknown store format")
 )
 
@@ -69,14 +72,5 @@ func (i *Image) Close() error {
 	return nil
 }
 
-// Progress says how far a pull or an import has come. It is reported on the
-// caller's goroutine.
-type Progress struct {
-	// Waiting is set while another pull converts the same layers.
-	Waiting bool
-	// Layer counts from 1 to Layers. Both are 0 while an import reads its file
-	// or plain folder.
-	Layer, Layers int
-	// Done and Total count the bytes read, over all layers. Total is 0 if unknown.
-	Done, Total int64
-}
+// Progress says how far a pull or an import has come.
+type Progress = api.ImageProgress

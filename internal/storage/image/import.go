@@ -3,7 +3,6 @@ package image
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 )
 
 // Import stores the image at path under name. path is an OCI layout, a docker
@@ -20,40 +20,84 @@ import (
 // be a pipe and may be compressed with gzip or zstd. If it holds several images,
 // name picks one by its tag. progress may be nil.
 func (s *Store) Import(ctx context.Context, path, name string, progress func(Progress)) (Info, error) {
-	ref, err := parseReference(name)
-	if err != nil {
-		return Info{}, err
-	}
-	if ref.digest != "" {
-		return Info{}, fmt.Errorf("%w %q: only a pull can store an image under a digest; use a tag", ErrName, name)
-	}
-	info, err := s.newConversion(ref, progress).importPath(ctx, path)
-	if err != nil {
-		return Info{}, fmt.Errorf("import %q: %w", path, printableError{err})
-	}
-	return info, nil
-}
-
-func (c *conversion) importPath(ctx context.Context, path string) (Info, error) {
-	f, err := openSource(ctx, path)
-	if err != nil {
-		return Info{}, err
-	}
-	defer f.Close()
-	stat, err := f.Stat()
-	if err != nil {
-		return Info{}, err
-	}
-	if stat.IsDir() {
-		return c.importFolder(ctx, path)
-	}
-	// Closing is what ends a read from a silent pipe.
-	defer context.AfterFunc(ctx, func() { f.Close() })()
-	info, err := c.importTar(ctx, f, stat.Size())
-	if err != nil && ctx.Err() != nil {
-		err = ctx.Err()
+	info, err := s.importPath(ctx, path, name, progress)
+	if err != nil && !errors.Is(err, ErrName) {
+		err = fmt.Errorf("import %q: %w", path, printableError{err})
 	}
 	return info, err
+}
+
+// ImportStream is Import of a tar stream. It returns only once it has stopped reading.
+func (s *Store) ImportStream(ctx context.Context, stream io.Reader, name string) (Info, error) {
+	j, err := s.newImport(name, nil)
+	if err != nil {
+		return Info{}, err
+	}
+	j.writeTar = func(w io.Writer) error {
+		_, err := io.Copy(w, stream)
+		return err
+	}
+	info, err := j.run(ctx, order{Source: fromTar})
+	if err != nil {
+		err = printableError{err}
+	}
+	return info, err
+}
+
+func (s *Store) newImport(name string, progress func(Progress)) (*job, error) {
+	ref, err := parseReference(name)
+	if err != nil {
+		return nil, err
+	}
+	if ref.digest != "" {
+		return nil, fmt.Errorf("%w %q: only a pull can store an image under a digest; use a tag", ErrName, name)
+	}
+	return s.newJob(ref, progress), nil
+}
+
+func (s *Store) importPath(ctx context.Context, path, name string, progress func(Progress)) (Info, error) {
+	j, err := s.newImport(name, progress)
+	if err != nil {
+		return Info{}, err
+	}
+	if j.tar, err = openSource(ctx, path); err != nil {
+		return Info{}, err
+	}
+	defer j.tar.Close()
+	stat, err := j.tar.Stat()
+	if err != nil {
+		return Info{}, err
+	}
+	if !stat.IsDir() {
+		return j.run(ctx, order{Source: fromTar, Size: stat.Size()})
+	}
+	if j.folder, err = os.OpenRoot(path); err != nil {
+		return Info{}, err
+	}
+	defer j.folder.Close()
+	store, err := os.Stat(s.dir)
+	if err != nil {
+		return Info{}, err
+	}
+	j.writeTar = func(w io.Writer) error { return TarFolder(w, j.folder, store) }
+	return j.run(ctx, order{Source: fromFolder})
+}
+
+func (c *conversion) importFolder(ctx context.Context) (Info, error) {
+	p, err := planBundle(ctx, func(name string) (io.ReadCloser, int64, error) {
+		size, files, err := openMember.Exchange(ctx, c.store, name, 1)
+		if err != nil {
+			return nil, 0, err
+		}
+		return files[0], size, nil
+	}, c.ref)
+	if errors.Is(err, errNoBundle) {
+		return c.importTar(ctx)
+	}
+	if err != nil {
+		return Info{}, err
+	}
+	return c.run(ctx, p)
 }
 
 // openSource opens path, and waits for a named pipe's writer only as long as ctx
@@ -79,48 +123,28 @@ func openSource(ctx context.Context, path string) (*os.File, error) {
 	return f, nil
 }
 
-func (c *conversion) importFolder(ctx context.Context, path string) (Info, error) {
-	root, err := os.OpenRoot(path)
-	if err != nil {
-		return Info{}, err
-	}
-	defer root.Close()
-	p, err := planBundle(ctx, folderBundle(root), c.ref)
-	if err == nil {
-		return c.run(ctx, p)
-	}
-	if !errors.Is(err, errNoBundle) {
-		return Info{}, err
-	}
-	r, w := io.Pipe()
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		w.CloseWithError(tarFolder(w, root, c.store.dir))
-	}()
-	defer func() {
-		r.Close()
-		<-done
-	}()
-	return c.importTar(ctx, r, 0)
-}
-
 // importTar converts r as a plain root, since only the whole stream tells what it
 // is. If it turns out to be an image archive, the unfinished disk serves as the
 // copy from which its layers are read in order.
-func (c *conversion) importTar(ctx context.Context, r io.Reader, size int64) (Info, error) {
-	work, err := c.store.claimWork(ctx, rand.Text(), nil)
+func (c *conversion) importTar(ctx context.Context) (Info, error) {
+	_, files, err := openTar.Exchange(ctx, c.store, calls.None{}, 1)
 	if err != nil {
 		return Info{}, err
 	}
-	defer work.release()
-	f, err := work.createDisk()
+	r := files[0]
+	defer r.Close()
+	// Closing is what ends a read from a silent pipe.
+	defer context.AfterFunc(ctx, func() { r.Close() })()
+	if _, err := claimDisk.Call(ctx, c.store, ""); err != nil {
+		return Info{}, err
+	}
+	f, err := c.newDisk(ctx)
 	if err != nil {
 		return Info{}, err
 	}
 	defer f.Close()
 	t := newTree(erofs.NewWriter(f), &c.budget)
-	diffID, err := unpack(ctx, t, c.watch(ctx, r, &Progress{Total: size}), plainTar)
+	diffID, err := unpack(ctx, t, c.watch(ctx, r, &Progress{Total: c.Size}), plainTar)
 	if err != nil {
 		return Info{}, err
 	}
@@ -136,26 +160,7 @@ func (c *conversion) importTar(ctx context.Context, r io.Reader, size int64) (In
 	if len(t.root.Children) == 0 {
 		return Info{}, errors.New("it holds no files")
 	}
-	if err := finishDisk(t, f); err != nil {
-		return Info{}, err
-	}
-	return c.store.commit(ctx, work, Info{Name: c.ref.String(), Digest: diffID, DiskID: diskID(plainTar, []string{diffID})})
-}
-
-// folderBundle opens nothing outside root, whatever the links in it say.
-func folderBundle(root *os.Root) bundle {
-	return func(name string) (io.ReadCloser, int64, error) {
-		// Looking first keeps a device or a fifo from being opened.
-		stat, err := root.Stat(name)
-		if err != nil {
-			return nil, 0, err
-		}
-		if !stat.Mode().IsRegular() {
-			return nil, 0, notAFile(name)
-		}
-		f, err := root.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0)
-		return f, stat.Size(), err
-	}
+	return Info{Digest: diffID, DiskID: diskID(plainTar, []string{diffID})}, finishDisk(t, f)
 }
 
 func treeBundle(t *tree) bundle {

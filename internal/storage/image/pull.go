@@ -11,9 +11,10 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // maxRetries bounds the retries of one request, and the resumptions of a
@@ -21,37 +22,43 @@ import (
 const maxRetries = 4
 
 // ErrDenied means that the registry refused the credentials, or the lack of them.
-var ErrDenied = errors.New("access denied")
+var ErrDenied = api.ErrImageDenied
 
 // Pull fetches an image from its registry, with the credentials in Docker's
 // config, and stores it under its name. It always asks the registry what the name
 // stands for, and downloads layers only if the store lacks their disk. progress
 // may be nil.
 func (s *Store) Pull(ctx context.Context, name string, progress func(Progress)) (Info, error) {
-	return s.pull(ctx, name, authn.DefaultKeychain, progress)
+	return s.pull(ctx, name, true, progress)
 }
 
 // PullPublic is Pull with no credentials.
 func (s *Store) PullPublic(ctx context.Context, name string, progress func(Progress)) (Info, error) {
-	return s.pull(ctx, name, authn.NewMultiKeychain(), progress)
+	return s.pull(ctx, name, false, progress)
 }
 
-func (s *Store) pull(ctx context.Context, name string, keychain authn.Keychain, progress func(Progress)) (Info, error) {
+func (s *Store) pull(ctx context.Context, name string, logIn bool, progress func(Progress)) (info Info, err error) {
 	ref, err := parseReference(name)
 	if err != nil {
 		return Info{}, err
 	}
-	info, err := s.newConversion(ref, progress).pull(ctx, keychain)
+	order := order{Source: fromRegistry}
+	if logIn {
+		order.Login, err = s.Login(ctx, ref.host+"/"+ref.repository)
+	}
+	if err == nil {
+		info, err = s.newJob(ref, progress).run(ctx, order)
+	}
 	if err != nil {
 		return Info{}, fmt.Errorf("pull %s: %w", ref, printableError{err})
 	}
 	return info, nil
 }
 
-func (c *conversion) pull(ctx context.Context, keychain authn.Keychain) (Info, error) {
+func (c *conversion) pull(ctx context.Context) (Info, error) {
 	base := &http.Transport{Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, MaxResponseHeaderBytes: 1 << 20}
 	defer base.CloseIdleConnections()
-	r, err := c.connect(ctx, base, keychain)
+	r, err := c.connect(ctx, base)
 	if err != nil {
 		return Info{}, err
 	}
@@ -82,8 +89,8 @@ type registry struct {
 	retryDelay time.Duration
 }
 
-func (c *conversion) connect(ctx context.Context, base http.RoundTripper, keychain authn.Keychain) (*registry, error) {
-	g := &guard{next: base, loopback: isLoopback(c.ref.host), stall: c.store.stallTimeout}
+func (c *conversion) connect(ctx context.Context, base http.RoundTripper) (*registry, error) {
+	g := &guard{next: base, loopback: isLoopback(c.ref.host), stall: c.StallTimeout}
 	var opts []name.Option
 	if g.loopback {
 		opts = append(opts, name.Insecure) // tries HTTP after HTTPS; certificates are still checked
@@ -93,15 +100,11 @@ func (c *conversion) connect(ctx context.Context, base http.RoundTripper, keycha
 		return nil, err
 	}
 	repo := host.Repo(c.ref.repository)
-	auth, err := authn.Resolve(ctx, keychain, repo)
-	if err != nil {
-		return nil, fmt.Errorf("read Docker's credential config: %w", err)
-	}
-	r := &registry{host: c.ref.host, prefix: "https://" + c.ref.host + "/v2/" + c.ref.repository, retryDelay: c.store.retryDelay}
+	r := &registry{host: c.ref.host, prefix: "https://" + c.ref.host + "/v2/" + c.ref.repository, retryDelay: c.RetryDelay}
 	scopes := []string{repo.Scope(transport.PullScope)}
 	return r, r.retry(ctx, func() error {
 		// The transport changes the scheme to the one on which the registry answered.
-		rt, err := transport.NewWithContext(ctx, host, auth, transport.NewUserAgent(g, "bulkhead"), scopes)
+		rt, err := transport.NewWithContext(ctx, host, c.Login.Authenticator(), transport.NewUserAgent(g, "bulkhead"), scopes)
 		if err == nil {
 			r.client = &http.Client{Transport: rt}
 		}

@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 // Whatever a crash could leak has an entry in tmp first, so finding leaks never
@@ -102,7 +104,7 @@ func (s *Store) doubt(id string) error {
 	if err := os.WriteFile(filepath.Join(tmp, id+doubtSuffix), nil, 0o600); err != nil {
 		return err
 	}
-	return syncDir(tmp)
+	return wholefile.SyncFolder(tmp)
 }
 
 // doubtDiskOf comes before a record is replaced or removed. The store is locked.
@@ -143,7 +145,7 @@ func (s *Store) settle(id string) error {
 	if err == nil {
 		// If a crash came between a record's removal and its sync, a power cut
 		// could still bring that record back.
-		if err = syncDir(filepath.Join(s.dir, namesDir)); err == nil {
+		if err = wholefile.SyncFolder(filepath.Join(s.dir, namesDir)); err == nil {
 			err = os.Remove(disk.Name())
 		}
 		_ = unlock(disk)
@@ -151,5 +153,5 @@ func (s *Store) settle(id string) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return syncDir(filepath.Join(s.dir, disksDir))
+	return wholefile.SyncFolder(filepath.Join(s.dir, disksDir))
 }

@@ -13,6 +13,10 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
@@ -27,7 +31,12 @@ const (
 type Store struct {
 	// Limits applies to pulls and imports. Set it before the first one.
 	Limits Limits
+	// Converter, if set, converts in another process.
+	Converter *Converter
+	// Login finds the credentials for a repository. The default is [login.Find].
+	Login func(ctx context.Context, repository string) (login.Credentials, error)
 
+	user         *account.User
 	dir          string
 	retryDelay   time.Duration // before the first retry of a request; then doubled
 	stallTimeout time.Duration // for a registry that sends nothing
@@ -35,12 +44,14 @@ type Store struct {
 
 // Open opens the store in dir, creating it if need be, and reclaims what
 // interrupted work left behind. With nothing to reclaim, it lists one empty folder.
-func Open(dir string) (*Store, error) {
+// The files are user's, or with nil the caller's.
+func Open(dir string, user *account.User) (*Store, error) {
+	defer user.Act()()
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, retryDelay: 250 * time.Millisecond, stallTimeout: time.Minute}
+	s := &Store{Login: login.Find, user: user, dir: dir, retryDelay: 250 * time.Millisecond, stallTimeout: time.Minute}
 	leftovers, err := os.ReadDir(filepath.Join(dir, tmpDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = s.create()
@@ -70,6 +81,7 @@ func (s *Store) diskPath(id string) string { return filepath.Join(s.dir, disksDi
 // Acquire opens a stored image, with no use of the network. It returns
 // [ErrNotFound] if the image has yet to be pulled.
 func (s *Store) Acquire(name string) (*Image, error) {
+	defer s.user.Act()()
 	ref, err := parseReference(name)
 	if err != nil {
 		return nil, err
@@ -100,6 +112,7 @@ func (s *Store) Acquire(name string) (*Image, error) {
 // List returns the images in order of name. If some records cannot be read, it
 // returns the others along with the error.
 func (s *Store) List() ([]Info, error) {
+	defer s.user.Act()()
 	infos, errs := s.records()
 	slices.SortFunc(infos, func(a, b Info) int { return strings.Compare(a.Name, b.Name) })
 	return infos, errors.Join(errs...)
@@ -108,6 +121,7 @@ func (s *Store) List() ([]Info, error) {
 // Remove removes a name, and with a disk's last name the disk. It returns
 // [ErrInUse] rather than remove a disk that is acquired.
 func (s *Store) Remove(name string) error {
+	defer s.user.Act()()
 	ref, err := parseReference(name)
 	if err != nil {
 		return err
@@ -153,7 +167,7 @@ func (s *Store) removeRecord(path, diskPath string) error {
 	if err := os.Remove(path); err != nil {
 		return err
 	}
-	if err := syncDir(filepath.Dir(path)); err != nil || diskPath == "" {
+	if err := wholefile.SyncFolder(filepath.Dir(path)); err != nil || diskPath == "" {
 		return err
 	}
 	return os.Remove(diskPath)
@@ -162,6 +176,7 @@ func (s *Store) removeRecord(path, diskPath string) error {
 // commit moves the synced disk in work into the store and points info.Name at it.
 // The image exists once its record is renamed into place.
 func (s *Store) commit(ctx context.Context, work *workDir, info Info) (Info, error) {
+	defer s.user.Act()()
 	stat, err := os.Stat(work.diskPath())
 	if err != nil {
 		return Info{}, err
@@ -182,7 +197,7 @@ func (s *Store) commit(ctx context.Context, work *workDir, info Info) (Info, err
 	path := s.recordPath(info.Name)
 	for _, step := range []func() error{
 		ctx.Err,
-		func() error { return errors.Join(syncDir(filepath.Dir(s.dir)), lock.Sync()) },
+		func() error { return errors.Join(wholefile.SyncFolder(filepath.Dir(s.dir)), lock.Sync()) },
 		func() error { return s.doubtDiskOf(path) },
 		func() error { return s.doubt(info.DiskID) },
 		func() error {
@@ -192,21 +207,13 @@ func (s *Store) commit(ctx context.Context, work *workDir, info Info) (Info, err
 			}
 			return nil
 		},
-		func() error { return syncDir(filepath.Join(s.dir, disksDir)) },
+		func() error { return wholefile.SyncFolder(filepath.Join(s.dir, disksDir)) },
 		func() error { return os.Rename(draft, path) },
-		func() error { return syncDir(filepath.Dir(path)) },
+		func() error { return wholefile.SyncFolder(filepath.Dir(path)) },
 	} {
 		if err := step(); err != nil {
 			return Info{}, err
 		}
 	}
 	return info, nil
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
 }

@@ -122,7 +122,7 @@ func TestRacingUsersLeaveTheStoreWhole(t *testing.T) {
 		layout, name := layoutOf(t, layered(tarOf(file("v", fmt.Sprint("content ", i%3))))), fmt.Sprint("app:", i%2)
 		group.Go(func() {
 			for range rounds(8) {
-				s := must(Open(dir))
+				s := must(Open(dir, nil))
 				_, err := s.Import(t.Context(), layout, name, nil)
 				assert.NoError(t, err)
 				img, err := s.Acquire(name)

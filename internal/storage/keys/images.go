@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
@@ -44,10 +46,11 @@ type heldImages struct {
 	Digests map[string]string `json:"digests"`
 }
 
-func (d Dir) imagesPath(name string) string { return filepath.Join(string(d), name+".images") }
+func (d Dir) imagesPath(name string) string { return filepath.Join(d.Path, name+".images") }
 
 // Images returns the digests of the images that a key has used, by name.
 func (d Dir) Images(name string) (map[string]string, error) {
+	defer d.user.Act()()
 	data, err := os.ReadFile(d.imagesPath(name))
 	if errors.Is(err, fs.ErrNotExist) {
 		return map[string]string{}, nil
@@ -70,5 +73,5 @@ func (d Dir) AddImage(name, image, digest string) error {
 	if digests[image] = digest; len(digests) > maxImages {
 		return fmt.Errorf("a key has at most %d images", maxImages)
 	}
-	return d.write(d.imagesPath(name), heldImages{version, digests}, os.Rename)
+	return d.write(d.imagesPath(name), heldImages{version, digests}, wholefile.Replace)
 }

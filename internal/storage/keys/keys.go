@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
@@ -65,16 +66,19 @@ type file struct {
 }
 
 // Dir is a folder of keys. It is made with the first.
-type Dir string
+type Dir struct {
+	Path string
+	user *account.User
+}
 
-// In returns the keys of a state folder.
-func In(stateDir string) Dir { return Dir(filepath.Join(stateDir, "keys")) }
+// In returns the keys of a state folder that belongs to user, or with nil to the caller.
+func In(stateDir string, user *account.User) Dir { return Dir{filepath.Join(stateDir, "keys"), user} }
 
 func validName(name string) bool {
 	return name != "" && len(name) <= maxName && name[0] != '-' && strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789-") == ""
 }
 
-func (d Dir) path(name string) string { return filepath.Join(string(d), name+extension) }
+func (d Dir) path(name string) string { return filepath.Join(d.Path, name+extension) }
 
 func hash(secret string) string {
 	sum := sha256.Sum256([]byte(secret))
@@ -96,7 +100,7 @@ func (d Dir) Create(name string, q Quota, images ...string) (secret string, err 
 	_, _ = rand.Read(random) // it never fails
 	secret = prefix + hex.EncodeToString(append(random, name...))
 	key := Key{Name: name, Created: time.Now().UTC(), Quota: q, ID: rand.Text(), Images: images}
-	if err := d.write(d.path(name), file{version, key, hash(secret)}, os.Link); errors.Is(err, fs.ErrExist) {
+	if err := d.write(d.path(name), file{version, key, hash(secret)}, wholefile.Refuse); errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("key %q already exists", name)
 	} else if err != nil {
 		return "", err
@@ -104,27 +108,20 @@ func (d Dir) Create(name string, q Quota, images ...string) (secret string, err 
 	return secret, nil
 }
 
-// write has place give a whole and durable file the name path.
-func (d Dir) write(path string, content any, place func(from, to string) error) error {
-	if err := os.MkdirAll(string(d), 0o700); err != nil {
+func (d Dir) write(path string, content any, existing wholefile.Existing) error {
+	defer d.user.Act()()
+	if err := os.MkdirAll(d.Path, 0o700); err != nil {
 		return err
 	}
 	data, err := json.Marshal(content)
 	if err != nil {
 		return err
 	}
-	return wholefile.Write(path, append(data, '\n'), place)
-}
-
-func (d Dir) sync() error {
-	f, err := os.Open(string(d))
-	if err != nil {
-		return err
-	}
-	return errors.Join(f.Sync(), f.Close())
+	return wholefile.File{Path: path, Existing: existing}.Write(append(data, '\n'))
 }
 
 func (d Dir) read(name string) (f file, err error) {
+	defer d.user.Act()()
 	if !validName(name) {
 		return f, ErrUnknown
 	}
@@ -165,7 +162,8 @@ func (d Dir) Get(name string) (Key, error) {
 // List returns the keys by name. If some cannot be read, it returns the others
 // along with the error.
 func (d Dir) List() (all []Key, err error) {
-	entries, err := os.ReadDir(string(d))
+	defer d.user.Act()()
+	entries, err := os.ReadDir(d.Path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -181,6 +179,7 @@ func (d Dir) List() (all []Key, err error) {
 
 // Remove removes a key.
 func (d Dir) Remove(name string) error {
+	defer d.user.Act()()
 	err := fs.ErrNotExist
 	if validName(name) {
 		err = os.Remove(d.path(name))
@@ -191,5 +190,5 @@ func (d Dir) Remove(name string) error {
 	} else if err != nil {
 		return err
 	}
-	return d.sync()
+	return wholefile.SyncFolder(d.Path)
 }

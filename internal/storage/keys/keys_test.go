@@ -9,7 +9,7 @@ import (
 )
 
 func TestAKeyWorksUntilItIsRemoved(t *testing.T) {
-	dir := In(t.TempDir())
+	dir := In(t.TempDir(), nil)
 	secret, err := dir.Create("team-1", DefaultQuota)
 	require.NoError(t, err)
 	key, err := dir.Check(secret)
@@ -42,13 +42,13 @@ func TestAGrantCoversAnImageOrAPrefix(t *testing.T) {
 		require.Equal(t, want, key.Grants(image), image)
 	}
 	for _, grant := range []string{"", "example.com/*/app", "example.com/app\r"} {
-		_, err := In(t.TempDir()).Create("a", DefaultQuota, grant)
+		_, err := In(t.TempDir(), nil).Create("a", DefaultQuota, grant)
 		require.ErrorContains(t, err, "use a name")
 	}
 }
 
 func FuzzCheck(f *testing.F) {
-	dir := In(f.TempDir())
+	dir := In(f.TempDir(), nil)
 	_, err := dir.Create("a", DefaultQuota)
 	require.NoError(f, err)
 	for _, name := range []string{"", "61", "2e2e2f61", "zz"} {

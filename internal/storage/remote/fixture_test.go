@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/internal/storage/keyfile"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
@@ -34,7 +35,7 @@ func newHost(t *testing.T, c Config) *host {
 	c.Timeout, c.Check = 5*time.Minute, func(*store.Manifest) error { return nil }
 	if c.KeyFile == "" {
 		c.KeyFile = local.Path("remote.key")
-		require.NoError(t, os.WriteFile(c.KeyFile, []byte(strings.Repeat("5a", keyBytes)), 0o600))
+		require.NoError(t, os.WriteFile(c.KeyFile, []byte(strings.Repeat("5a", keyfile.Size)), 0o600))
 	}
 	shelf, err := Open(local, c)
 	require.NoError(t, err)

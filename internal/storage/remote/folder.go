@@ -14,17 +14,44 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
 
 // folder keeps each object as a file. It is opened anew for each call, as an
 // [os.Root], so that no link in it leads elsewhere on the host.
-type folder string
+type folder struct {
+	name string
+	// reached is set in a process that is about to give up root.
+	reached *account.Folder
+}
 
-func (f folder) with(ctx context.Context, use func(*os.Root) error) error {
+func (f *folder) handOver(u account.User) (err error) {
+	if err := f.prepare(); err != nil {
+		return err
+	}
+	entries := []string{identityKey, probeKey, checkKey, sealedKey, sharedDir, sandboxesDir, logsDir, layersDir, condemnedDir, uploadsDir, partialDir}
+	if err := account.HandOver(f.name, u, entries); err != nil {
+		return err
+	}
+	f.reached, err = account.Reach(f.name, &u)
+	return err
+}
+
+// with acts as the folder's user, since another host's daemon may have been given it.
+func (f *folder) with(ctx context.Context, use func(*os.Root) error) (err error) {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	root, err := os.OpenRoot(string(f))
+	defer account.Root.Act()()
+	place := f.reached
+	if place == nil {
+		if place, err = account.OpenFolder(f.name); err != nil {
+			return err
+		}
+		defer place.Close()
+	}
+	defer place.User.Act()()
+	root, err := os.OpenRoot(place.Path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w: %w", errAbsent, err)
 	}
@@ -35,7 +62,7 @@ func (f folder) with(ctx context.Context, use func(*os.Root) error) error {
 	return use(root)
 }
 
-func (f folder) get(ctx context.Context, key string) (r io.ReadCloser, err error) {
+func (f *folder) get(ctx context.Context, key string) (r io.ReadCloser, err error) {
 	err = f.with(ctx, func(root *os.Root) error {
 		// Opening a FIFO would wait, and opening a device can act on it.
 		if err := checkRegular(root, key); err != nil {
@@ -67,7 +94,7 @@ func checkRegular(root *os.Root, key string) error {
 	return err
 }
 
-func (f folder) has(ctx context.Context, key string) (bool, error) {
+func (f *folder) has(ctx context.Context, key string) (bool, error) {
 	// An NFS client may answer a stat from its cache, but not an open.
 	r, err := f.get(ctx, key)
 	if errors.Is(err, errAbsent) {
@@ -79,7 +106,7 @@ func (f folder) has(ctx context.Context, key string) (bool, error) {
 	return true, r.Close()
 }
 
-func (f folder) put(ctx context.Context, key string, data *io.SectionReader, ifAbsent bool) error {
+func (f *folder) put(ctx context.Context, key string, data *io.SectionReader, ifAbsent bool) error {
 	return f.with(ctx, func(root *os.Root) error {
 		if err := root.MkdirAll(partialDir, 0o700); err != nil {
 			return err
@@ -134,7 +161,7 @@ func syncFolder(root *os.Root, dir string) error {
 	return errors.Join(file.Sync(), file.Close())
 }
 
-func (f folder) remove(ctx context.Context, key string) error {
+func (f *folder) remove(ctx context.Context, key string) error {
 	return f.with(ctx, func(root *os.Root) error {
 		if err := root.Remove(key); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
@@ -146,7 +173,7 @@ func (f folder) remove(ctx context.Context, key string) error {
 	})
 }
 
-func (f folder) list(ctx context.Context, dir string, visit func(string, time.Time) error) error {
+func (f *folder) list(ctx context.Context, dir string, visit func(string, time.Time) error) error {
 	return f.with(ctx, func(root *os.Root) error { return walk(ctx, root, dir, "", visit) })
 }
 
@@ -183,9 +210,18 @@ func walk(ctx context.Context, root *os.Root, top, below string, visit func(stri
 	return err
 }
 
-func (f folder) prepare() error { return os.MkdirAll(string(f), 0o700) }
+func (f *folder) prepare() error {
+	if f.reached != nil {
+		return nil
+	}
+	return os.MkdirAll(f.name, 0o700)
+}
 
-func (folder) close() {}
+func (f *folder) close() {
+	if f.reached != nil {
+		_ = f.reached.Close() // nothing is written through it
+	}
+}
 
 // interruptible stops reading when ctx ends.
 type interruptible struct {

@@ -3,19 +3,15 @@ package remote
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
-	"path/filepath"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
-	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 // A state folder remembers each remote store that it has used. So a folder that is not
@@ -24,12 +20,11 @@ import (
 const (
 	storeFormat = 2
 	knownDir    = "remotes"
-	keyBytes    = 32
 )
 
 var (
 	// ErrKey means that this host lacks the key of the remote store.
-	ErrKey = errors.New("the remote store is encrypted under a key that this host lacks")
+	ErrKey = api.ErrRemoteKey
 
 	errUnmade  = errors.New("no host has used the remote store yet")
 	errStrange = errors.New("is not the store that this host used there before")
@@ -78,10 +73,14 @@ func (s *Shelf) identify(ctx context.Context, create bool) (string, error) {
 	return id, nil
 }
 
+func (s *Shelf) notePath() string {
+	return s.local.Path(knownDir, fmt.Sprintf("%.16x", sha256.Sum256([]byte(s.location))))
+}
+
 func (s *Shelf) recognise(ctx context.Context, create bool) (string, error) {
-	note := s.local.Path(knownDir, fmt.Sprintf("%.16x", sha256.Sum256([]byte(s.location))))
+	note := s.notePath()
 	var known string
-	if err := store.ReadRecord(note, &known); errors.Is(err, fs.ErrNotExist) {
+	if err := s.local.ReadRecord(note, &known); errors.Is(err, fs.ErrNotExist) {
 		return s.meet(ctx, note, create)
 	} else if err != nil {
 		return "", err
@@ -124,9 +123,6 @@ func (s *Shelf) meet(ctx context.Context, note string, create bool) (string, err
 	if err != nil {
 		return "", err
 	}
-	if err := os.MkdirAll(filepath.Dir(note), 0o700); err != nil {
-		return "", err
-	}
 	sealing := note + ".sealing"
 	trusting, err := s.trustsPlain(ctx, sealing, found)
 	if err != nil {
@@ -152,13 +148,13 @@ func (s *Shelf) unlock(ctx context.Context, id string, first bool) error {
 	if err != nil && !keyless {
 		return fmt.Errorf("read its %s: %w", checkKey, err)
 	}
-	lacking := fmt.Errorf("%w; copy remote.key from the state folder of a host that has it to %s", ErrKey, s.keyFile)
-	key, err := readKey(s.keyFile)
+	lacking := fmt.Errorf("%w; copy remote.key from the state folder of a host that has it to %s", ErrKey, s.keyName)
+	key, err := s.keyFile.Read()
 	if errors.Is(err, fs.ErrNotExist) {
 		if !keyless {
 			return lacking
 		}
-		key, err = makeKey(s.keyFile)
+		key, err = s.keyFile.Make()
 	}
 	if err != nil {
 		return err
@@ -179,33 +175,6 @@ func (s *Shelf) unlock(ctx context.Context, id string, first bool) error {
 	}
 	s.sealer.Store(own)
 	return nil
-}
-
-func readKey(path string) ([]byte, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(f, 4096))
-	if err != nil {
-		return nil, err
-	}
-	key, err := hex.AppendDecode(nil, bytes.TrimSpace(bytes.TrimPrefix(text, []byte("\ufeff"))))
-	if err != nil || len(key) != keyBytes {
-		return nil, fmt.Errorf("the key file %s must hold %d hexadecimal digits in UTF-8, and nothing else", path, 2*keyBytes)
-	}
-	return key, nil
-}
-
-// makeKey stores a key durably before it is used. If another process is first, its key stands.
-func makeKey(path string) ([]byte, error) {
-	key := make([]byte, keyBytes)
-	_, _ = rand.Read(key) // it never fails
-	if err := wholefile.Write(path, fmt.Appendf(nil, "%x\n", key), wholefile.FirstWins); err != nil {
-		return nil, err
-	}
-	return readKey(path)
 }
 
 // probe tries the store's conditional put, once.

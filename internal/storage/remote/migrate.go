@@ -21,13 +21,16 @@ var errPlain = errors.New("some of it is not encrypted, and only the host that m
 // writer can make it look unsealed, so only the host that makes the key may. The file sealing
 // remembers that until it has finished.
 func (s *Shelf) trustsPlain(ctx context.Context, sealing string, found identity) (bool, error) {
-	if _, err := os.Lstat(sealing); err == nil {
+	done := s.local.User().Act()
+	_, err := os.Lstat(sealing)
+	done()
+	if err == nil {
 		return true, nil
 	}
 	if found.Format == storeFormat {
 		return false, nil
 	}
-	if _, err := os.Lstat(s.keyFile); !errors.Is(err, fs.ErrNotExist) {
+	if _, err := s.keyFile.Read(); !errors.Is(err, fs.ErrNotExist) {
 		return false, cmp.Or(err, errPlain)
 	}
 	if _, err := s.readPlain(ctx, checkKey); !errors.Is(err, errAbsent) {

@@ -112,7 +112,7 @@ func TestOfferedCopyNeedsItsOwnStore(t *testing.T) {
 		return errCut
 	}
 	require.ErrorIs(t, h.Send(t.Context(), "box"), errCut)
-	for _, other := range []objects{nil, folder(t.TempDir())} {
+	for _, other := range []objects{nil, &folder{name: t.TempDir()}} {
 		h.objects = other
 		_, err := h.resume("box")
 		require.ErrorIs(t, err, store.ErrBusy)

@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -19,7 +20,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/keyfile"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
 
 // The top of a remote store.
@@ -45,7 +49,7 @@ const (
 
 var (
 	// ErrNoRemote means that the call needs a remote store, and none is set.
-	ErrNoRemote = errors.New("no remote store is set")
+	ErrNoRemote = api.ErrNoRemote
 	// ErrChanged means that a sandbox was changed or taken after it was read.
 	ErrChanged = fmt.Errorf("%w: another host keeps changing it", store.ErrBusy)
 )
@@ -63,6 +67,12 @@ type Config struct {
 	Check func(*store.Manifest) error
 }
 
+// KeyFile is as in package keyfile.
+type KeyFile interface {
+	Read() ([]byte, error)
+	Make() ([]byte, error)
+}
+
 // Shelf holds suspended sandboxes. It is safe for concurrent use.
 type Shelf struct {
 	local   *store.Store
@@ -70,22 +80,44 @@ type Shelf struct {
 	check   func(*store.Manifest) error
 	probed  atomic.Bool
 
-	location, keyFile string
+	location, keyName string
+	keyFile           KeyFile
 	meeting           chan struct{}          // held through a first use of the store
 	sealer            atomic.Pointer[sealer] // once it has been identified
 }
 
 // Open checks c. It does not reach for the remote store.
 func Open(local *store.Store, c Config) (_ *Shelf, err error) {
-	s := &Shelf{local: local, check: c.Check, keyFile: cmp.Or(c.KeyFile, local.Path("remote.key")), meeting: make(chan struct{}, 1)}
+	s := &Shelf{local: local, check: c.Check, meeting: make(chan struct{}, 1)}
+	file := keyfile.File{Path: c.KeyFile}
+	if c.KeyFile == "" {
+		file = keyfile.File{Path: local.Path("remote.key"), User: local.User()}
+	}
+	s.keyName, s.keyFile = file.Path, file
+
 	if strings.Contains(c.Location, "://") || strings.HasPrefix(c.Location, "s3:") {
 		s.objects, err = openBucket(&c)
 	} else if c.Location != "" {
 		c.Location, err = filepath.Abs(c.Location)
-		s.objects = folder(c.Location)
+		s.objects = &folder{name: c.Location}
 	}
 	s.location = c.Location
 	return s, err
+}
+
+// UseKey has the key read through key from now on. Call it before any use of the store.
+func (s *Shelf) UseKey(key KeyFile) { s.keyFile = key }
+
+// HandOver gives a store that is a folder to u, before this process becomes that user.
+func (s *Shelf) HandOver(u account.User) error {
+	f, isFolder := s.objects.(*folder)
+	if !isFolder {
+		return nil
+	}
+	if _, err := os.Stat(f.name); errors.Is(err, fs.ErrNotExist) && s.local.ReadRecord(s.notePath(), new(string)) == nil {
+		return nil // it has yet to be mounted, and must not be made anew
+	}
+	return f.handOver(u)
 }
 
 // Close closes idle connections.

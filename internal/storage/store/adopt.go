@@ -1,7 +1,9 @@
 package store
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"strconv"
 
@@ -16,6 +18,12 @@ func (s *Store) Adopt(fd int, foreign string) (*File, error) {
 		return nil, fmt.Errorf("a VMM's disk or layer is %w: it is not a regular file", ErrCorrupt)
 	}
 	reader, err := os.Open("/proc/self/fd/" + strconv.Itoa(fd))
+	if errors.Is(err, fs.ErrPermission) && foreign != "" {
+		// An engine that was root opened it, for reading only.
+		if fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
+			reader = os.NewFile(uintptr(fd), "root")
+		}
+	}
 	if err != nil {
 		return nil, err
 	}

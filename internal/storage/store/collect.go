@@ -54,6 +54,7 @@ func (s *Store) letGo(key inode) {
 	}
 	h.mu.Unlock()
 	if anchor != "" {
+		defer s.User().Act()()
 		s.removeIfLast(anchor)
 		_ = unix.Unlink(anchor) // it may be gone already
 		s.removeUnusedCopies()

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 // A suspended sandbox leaves the host as its manifest and a stream for each file.
@@ -42,6 +43,7 @@ type Offer struct {
 
 // Offer returns a suspended sandbox's mark, or nil.
 func (s *Store) Offer(id string) (*Offer, error) {
+	defer s.User().Act()()
 	offer := &Offer{}
 	err := ReadRecord(s.Path(string(Suspended), id, offerName), offer)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -52,6 +54,7 @@ func (s *Store) Offer(id string) (*Offer, error) {
 
 // SetOffer marks a suspended sandbox durably, or with nil removes the mark.
 func (s *Store) SetOffer(id string, offer *Offer) error {
+	defer s.User().Act()()
 	path := s.Path(string(Suspended), id, offerName)
 	if offer != nil {
 		return s.WriteRecord(path, offer)
@@ -59,7 +62,7 @@ func (s *Store) SetOffer(id string, offer *Offer) error {
 	if err := os.Remove(path); err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return wholefile.SyncFolder(filepath.Dir(path))
 }
 
 // Part is one file of a suspended sandbox.
@@ -135,6 +138,7 @@ func (s *Store) verifyPart(p *Part, path string) error {
 
 // Export writes the stream of one of a suspended sandbox's files, if that is whole.
 func (s *Store) Export(id string, p Part, w io.Writer) error {
+	defer s.User().Act()()
 	path := s.Path(string(Suspended), id, p.name)
 	if err := s.verifyPart(&p, path); err != nil {
 		return err
@@ -155,8 +159,9 @@ func (s *Store) Export(id string, p Part, w io.Writer) error {
 }
 
 // Remember lets Import find the files that a suspended sandbox shares with a
-// template, an image or another sandbox, for as long as one of those has them.
+// boot cache, an image or another sandbox, for as long as one of those has them.
 func (s *Store) Remember(id string, parts []Part) {
+	defer s.User().Act()()
 	for _, p := range parts {
 		// Two names there would keep each other for good.
 		if p.shared() && s.copyWith(p.Sum) == "" {
@@ -179,6 +184,7 @@ func (s *Store) copyWith(sum string) (path string) {
 // checksum. It opens the streams of those that this folder lacks. The sandbox is
 // claimed, as by Claim, from the moment that it exists.
 func (s *Store) Import(id string, m *Manifest, offer *Offer, open func(Part) (io.ReadCloser, error)) (claim *os.File, err error) {
+	defer s.User().Act()()
 	parts, err := m.Parts()
 	if err := errors.Join(err, CheckName(id)); err != nil {
 		return nil, err

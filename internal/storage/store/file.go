@@ -116,12 +116,13 @@ func (f *File) Release() {
 
 // NewScratch returns an empty file with no name.
 func (s *Store) NewScratch() (*os.File, error) {
+	defer s.User().Act()()
 	fd, err := unix.Open(s.Path(scratchDir), unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
 	if err == nil {
-		return os.NewFile(uintptr(fd), s.dir), nil
+		return os.NewFile(uintptr(fd), s.Name()), nil
 	}
 	if !errors.Is(err, unix.EOPNOTSUPP) {
-		return nil, &os.PathError{Op: "create a file in", Path: s.dir, Err: err}
+		return nil, &os.PathError{Op: "create a file in", Path: s.Name(), Err: err}
 	}
 	f, err := os.OpenFile(s.scratch(), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {

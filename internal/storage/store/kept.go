@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
@@ -43,7 +44,10 @@ type keptChain struct {
 func (s *Store) KeptDisk(name string) *KeptDisk { return &KeptDisk{s, name} }
 
 // KeptDisks lists their names.
-func (s *Store) KeptDisks() ([]string, error) { return s.names(disksDir) }
+func (s *Store) KeptDisks() ([]string, error) {
+	defer s.User().Act()()
+	return s.names(disksDir)
+}
 
 func (k *KeptDisk) path(name ...string) string {
 	return k.store.Path(append([]string{disksDir, k.Name}, name...)...)
@@ -58,7 +62,10 @@ func inodeName(f *os.File) string {
 
 // Has reports whether top is in the folder. It is not once the state folder has been
 // moved to another disk.
-func (k *KeptDisk) Has(top *os.File) bool { return isAt(top, k.path(inodeName(top))) }
+func (k *KeptDisk) Has(top *os.File) bool {
+	defer k.store.User().Act()()
+	return isAt(top, k.path(inodeName(top)))
+}
 
 func isAt(f *os.File, path string) bool {
 	open, unknown := f.Stat()
@@ -68,6 +75,7 @@ func isAt(f *os.File, path string) bool {
 
 // NewTop makes an empty top and its marks, for the next Keep.
 func (k *KeptDisk) NewTop() (top, marks *os.File, err error) {
+	defer k.store.User().Act()()
 	if err := os.MkdirAll(k.path(), 0o700); err != nil {
 		return nil, nil, err
 	}
@@ -86,6 +94,7 @@ func (k *KeptDisk) NewTop() (top, marks *os.File, err error) {
 
 // Keep makes the folder hold n's root and disk under these tops, durably, and nothing else.
 func (k *KeptDisk) Keep(n *Snapshot, top *File, next ...*os.File) (err error) {
+	defer k.store.User().Act()()
 	chain := keptChain{Tops: []string{inodeName(top.file)}}
 	if n.RootDisk.Foreign != "" {
 		// Copying it would cost each create its whole size.
@@ -111,7 +120,7 @@ func (k *KeptDisk) Keep(n *Snapshot, top *File, next ...*os.File) (err error) {
 		return err
 	}
 	if first != nil {
-		return syncDir(filepath.Dir(k.path()))
+		return wholefile.SyncFolder(filepath.Dir(k.path()))
 	}
 	names, _ := k.store.names(disksDir, k.Name) // what stays goes with the folder
 	for _, name := range names {
@@ -144,8 +153,9 @@ func (k *KeptDisk) add(f *File, name string) (err error) {
 }
 
 // Salvage opens the root and the disk as of the guest's last flush. Its VMM must have
-// ended. The caller must release the result.
-func (k *KeptDisk) Salvage(size int64) (_ *Snapshot, err error) {
+// ended. reach gives the way to a root outside the store. The caller must release the result.
+func (k *KeptDisk) Salvage(size int64, reach func(path string) string) (_ *Snapshot, err error) {
+	defer k.store.User().Act()()
 	var chain keptChain
 	if err := readFolderRecord(k.path(), diskRecord, &chain); err != nil {
 		return nil, fmt.Errorf("its disk: %w", err)
@@ -168,7 +178,7 @@ func (k *KeptDisk) Salvage(size int64) (_ *Snapshot, err error) {
 		}
 	}()
 	if chain.Root != "" {
-		n.RootDisk, err = OpenForeign(chain.Root)
+		n.RootDisk, err = OpenForeign(reach(chain.Root))
 	} else {
 		n.RootDisk, err = k.open(keptRoot)
 	}
@@ -213,6 +223,7 @@ func (k *KeptDisk) open(name string) (*File, error) {
 
 // Remove removes the folder, if it is there. A guest that runs on the files goes on.
 func (k *KeptDisk) Remove() error {
+	defer k.store.User().Act()()
 	if _, err := os.Lstat(k.path()); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

@@ -121,6 +121,12 @@ func ReadRecord(path string, body any) error {
 	return nil
 }
 
+// ReadRecord is the function of that name, for a file in the state folder.
+func (s *Store) ReadRecord(path string, body any) error {
+	defer s.User().Act()()
+	return ReadRecord(path, body)
+}
+
 // WriteRecord replaces a record, whole and durably.
 func (s *Store) WriteRecord(path string, body any) error {
 	data, err := EncodeRecord(body)

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
 
 // Each process that uses the store holds a lock on a file in ownersDir. One that
@@ -35,7 +37,7 @@ func (s *Store) claim() error {
 		}
 		_ = f.Close()
 		if err != nil && (named || !errors.Is(err, ErrBusy)) {
-			return fmt.Errorf("the state folder %s: %w", s.dir, err)
+			return fmt.Errorf("the state folder %s: %w", s.Name(), err)
 		}
 		// Another process took the new file for a dead owner's.
 	}
@@ -67,6 +69,7 @@ func readNotes(f *os.File) ([]string, error) {
 // what they left elsewhere. Call it before any other use of s. What a named owner's
 // predecessor left waits for Settle.
 func (s *Store) Reclaim(outside func(owner string, notes []string) error) error {
+	defer s.User().Act()()
 	owners, err := s.names(ownersDir)
 	if !strings.HasPrefix(s.Owner, passing) {
 		var failure error
@@ -95,7 +98,10 @@ func (s *Store) reclaim(owner string, outside func(string, []string) error) erro
 	}
 	notes, err := readNotes(f)
 	left, unlisted := s.scratchOf(owner)
-	if err := errors.Join(err, unlisted, outside(owner, notes), s.removeScratch(left)); err != nil {
+	done := account.Root.Act()
+	err = errors.Join(err, unlisted, outside(owner, notes))
+	done()
+	if err := errors.Join(err, s.removeScratch(left)); err != nil {
 		return err
 	}
 	return os.Remove(f.Name())
@@ -103,7 +109,10 @@ func (s *Store) reclaim(owner string, outside func(string, []string) error) erro
 
 // Settle removes what a named owner's predecessor left, apart from the last names of
 // the files that have been adopted since.
-func (s *Store) Settle() error { return s.removeScratch(s.inherited) }
+func (s *Store) Settle() error {
+	defer s.User().Act()()
+	return s.removeScratch(s.inherited)
+}
 
 func (s *Store) scratchOf(owner string) ([]string, error) {
 	names, err := s.names(scratchDir)
@@ -121,8 +130,9 @@ func (s *Store) removeScratch(names []string) (err error) {
 
 // Close gives up the store. With clean set, this owner has left nothing behind.
 func (s *Store) Close(clean bool) (err error) {
+	defer s.User().Act()()
 	if clean {
 		err = os.Remove(s.owner.Name())
 	}
-	return errors.Join(err, Unlock(s.owner))
+	return errors.Join(err, Unlock(s.owner), s.folder.Close())
 }

@@ -16,12 +16,12 @@ import (
 // Shelf is a folder of snapshots.
 type Shelf string
 
-// The shelves. A template lacks the agent's disk and the root, which its name
+// The shelves. A boot cache lacks the agent's disk and the root, which its name
 // stands for.
 const (
-	Snapshots Shelf = "snapshots"
-	Templates Shelf = "templates"
-	Suspended Shelf = "suspended"
+	Snapshots  Shelf = "snapshots"
+	BootCaches Shelf = "templates" // as format 1 names the folder
+	Suspended  Shelf = "suspended"
 )
 
 const maxBlob = 8 << 20
@@ -69,12 +69,13 @@ func (n *Snapshot) blobs() map[string]*[]byte {
 }
 
 func (shelf Shelf) keeps(name string) bool {
-	return shelf != Templates || name != "agent" && name != "root"
+	return shelf != BootCaches || name != "agent" && name != "root"
 }
 
 // Commit stores n under name, and fills in its Manifest. The snapshot exists,
 // whole and durably, from the moment that its folder is renamed into place.
 func (s *Store) Commit(shelf Shelf, name string, n *Snapshot) error {
+	defer s.User().Act()()
 	if err := CheckName(name); err != nil {
 		return err
 	}
@@ -105,6 +106,7 @@ func (s *Store) Commit(shelf Shelf, name string, n *Snapshot) error {
 
 // Stat reads a snapshot's manifest.
 func (s *Store) Stat(shelf Shelf, name string) (*Manifest, error) {
+	defer s.User().Act()()
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
@@ -131,6 +133,7 @@ func (s *Store) Amend(shelf Shelf, name string, settings []byte) error {
 
 // Load opens a snapshot, and checks every file against its checksum.
 func (s *Store) Load(shelf Shelf, name string) (*Snapshot, error) {
+	defer s.User().Act()()
 	m, err := s.Stat(shelf, name)
 	if err != nil {
 		return nil, err
@@ -143,8 +146,8 @@ func (s *Store) Load(shelf Shelf, name string) (*Snapshot, error) {
 		}
 		return nil, fmt.Errorf("%q: %w", name, err)
 	}
-	if shelf == Templates {
-		_ = os.Chtimes(dir, time.Time{}, time.Now()) // only PruneTemplates looks
+	if shelf == BootCaches {
+		_ = os.Chtimes(dir, time.Time{}, time.Now()) // only PruneBootCaches looks
 	}
 	return n, nil
 }
@@ -208,6 +211,7 @@ func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File,
 
 // List returns the names on a shelf, in order.
 func (s *Store) List(shelf Shelf) ([]string, error) {
+	defer s.User().Act()()
 	names, err := s.names(string(shelf))
 	slices.Sort(names)
 	return names, err
@@ -215,6 +219,7 @@ func (s *Store) List(shelf Shelf) ([]string, error) {
 
 // Remove removes a snapshot. Sandboxes and other snapshots keep what they share with it.
 func (s *Store) Remove(shelf Shelf, name string) error {
+	defer s.User().Act()()
 	if err := CheckName(name); err != nil {
 		return err
 	}
@@ -223,6 +228,7 @@ func (s *Store) Remove(shelf Shelf, name string) error {
 
 // Claim keeps other processes from claiming a snapshot, until Unlock.
 func (s *Store) Claim(shelf Shelf, name string) (*os.File, error) {
+	defer s.User().Act()()
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
@@ -241,18 +247,19 @@ func (s *Store) Claim(shelf Shelf, name string) (*os.File, error) {
 	return dir, nil
 }
 
-// PruneTemplates removes all but the keep that were loaded most lately.
-func (s *Store) PruneTemplates(keep int) error {
-	names, err := s.List(Templates)
+// PruneBootCaches removes all but the keep that were loaded most lately.
+func (s *Store) PruneBootCaches(keep int) error {
+	defer s.User().Act()()
+	names, err := s.List(BootCaches)
 	used := map[string]time.Time{}
 	for _, name := range names {
-		if info, err := os.Lstat(s.Path(string(Templates), name)); err == nil {
+		if info, err := os.Lstat(s.Path(string(BootCaches), name)); err == nil {
 			used[name] = info.ModTime()
 		}
 	}
 	slices.SortFunc(names, func(a, b string) int { return used[b].Compare(used[a]) })
 	for _, name := range names[min(keep, len(names)):] {
-		if failure := s.Remove(Templates, name); !errors.Is(failure, ErrNotFound) {
+		if failure := s.Remove(BootCaches, name); !errors.Is(failure, ErrNotFound) {
 			err = errors.Join(err, failure)
 		}
 	}

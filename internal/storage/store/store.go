@@ -1,11 +1,11 @@
 // Package store keeps what outlives a sandbox's process in the state folder:
-// snapshots, templates, suspended sandboxes and volumes. docs/snapshots.md gives
+// snapshots, boot caches, suspended sandboxes and volumes. docs/snapshots.md gives
 // the formats.
 //
 // A running sandbox's files have no names, unless its disk is kept, so a crash leaves none behind. A
 // snapshot is a folder of hard links to them, and the kernel frees a layer with
 // its last link and descriptor. Several processes may share a store. The folder
-// is trusted not to be hostile, but not to be whole.
+// is not trusted to be whole, and once it is the daemon's it is touched only as that user.
 package store
 
 import (
@@ -19,14 +19,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 // Errors that callers can test for.
 var (
-	ErrNotFound = errors.New("not found")
-	ErrExists   = errors.New("already exists")
-	ErrBusy     = errors.New("in use")
+	ErrNotFound = api.ErrNotFound
+	ErrExists   = api.ErrExists
+	ErrBusy     = api.ErrInUse
 	ErrName     = errors.New("a name is 1 to 128 letters, digits, dots, dashes and underscores, and starts with a letter or digit")
 	ErrCorrupt  = layer.ErrCorrupt
 	ErrVersion  = layer.ErrVersion
@@ -44,7 +47,7 @@ const (
 
 // Store is an open state folder. It is safe for concurrent use.
 type Store struct {
-	dir    string
+	folder *account.Folder
 	bootID string
 	owner  *os.File
 	holds  holds
@@ -60,15 +63,22 @@ type Store struct {
 // Open opens the store in dir, which it makes if need be. An owner that is not
 // empty is a name that one process holds at a time, and only it reclaims.
 func Open(dir, owner string) (_ *Store, err error) {
-	if dir, err = filepath.Abs(dir); err != nil {
+	folder, err := account.OpenFolder(dir)
+	if err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, Owner: owner, holds: holds{counts: map[inode]int{}, anchor: map[inode]string{}}}
+	defer func() {
+		if err != nil {
+			_ = folder.Close() // the first failure is the one to report
+		}
+	}()
+	defer folder.User.Act()()
+	s := &Store{folder: folder, Owner: owner, holds: holds{counts: map[inode]int{}, anchor: map[inode]string{}}}
 	if err := s.prepare(); err != nil {
 		return nil, err
 	}
 	var stat unix.Statfs_t
-	if err := unix.Statfs(dir, &stat); err != nil {
+	if err := unix.Statfs(folder.Path, &stat); err != nil {
 		return nil, os.NewSyscallError("statfs", err)
 	}
 	s.InMemory = stat.Type == unix.TMPFS_MAGIC || stat.Type == unix.RAMFS_MAGIC
@@ -88,13 +98,13 @@ func (s *Store) prepare() error {
 			return fmt.Errorf("%s is %w", s.Path("format"), ErrCorrupt)
 		}
 		if found > format {
-			return fmt.Errorf("%s has format %d: %w", s.dir, found, ErrVersion)
+			return fmt.Errorf("%s has format %d: %w", s.Name(), found, ErrVersion)
 		}
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	// Each time, since a backup may have left out those that were empty.
-	for _, name := range []string{ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, disksDir, string(Snapshots), string(Templates), string(Suspended)} {
+	for _, name := range []string{ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, disksDir, string(Snapshots), string(BootCaches), string(Suspended)} {
 		if err := os.MkdirAll(s.Path(name), 0o700); err != nil {
 			return err
 		}
@@ -106,9 +116,13 @@ func (s *Store) prepare() error {
 }
 
 // Path names something in the state folder.
-func (s *Store) Path(names ...string) string {
-	return filepath.Join(append([]string{s.dir}, names...)...)
-}
+func (s *Store) Path(names ...string) string { return s.folder.Join(names...) }
+
+// Name returns the state folder's own path, which [Store.Path] need not start with.
+func (s *Store) Name() string { return s.folder.Name }
+
+// User returns whom the folder has been handed to, or nil. Act as that user to touch it.
+func (s *Store) User() *account.User { return s.folder.User }
 
 // NewID returns a name that nothing else has. It suits a host name too.
 func NewID() string { return strings.ToLower(rand.Text()[:20]) }
@@ -127,28 +141,25 @@ func CheckName(name string) error {
 // scratch returns a path for work in progress, which Reclaim removes after a crash.
 func (s *Store) scratch() string { return s.Path(scratchDir, s.Owner+"-"+NewID()) }
 
-// WriteFile replaces a file in the state folder, whole and durably.
+// WriteFile replaces a file in the state folder, whole and durably. It makes the file's folder.
 func (s *Store) WriteFile(path string, data []byte) error {
-	temporary := s.scratch()
-	err := writeSynced(temporary, data)
-	if err == nil {
-		err = os.Rename(temporary, path)
-	}
-	if err != nil {
-		_ = os.Remove(temporary) // it may not have been made
+	defer s.User().Act()()
+	file := wholefile.File{Path: path, Temporary: s.scratch()}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return file.Write(data)
 }
 
 // RemoveFile removes a file of the state folder durably, if it is there.
 func (s *Store) RemoveFile(path string) error {
+	defer s.User().Act()()
 	if err := os.Remove(path); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return wholefile.SyncFolder(filepath.Dir(path))
 }
 
 func writeSynced(path string, data []byte) error {
@@ -160,14 +171,6 @@ func writeSynced(path string, data []byte) error {
 		err = f.Sync()
 	}
 	return errors.Join(err, f.Close())
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
 }
 
 // publish has fill write a folder, and renames it to path if that is free.
@@ -184,7 +187,7 @@ func (s *Store) publish(path string, fill func(dir string) error) (err error) {
 	if err := fill(temporary); err != nil {
 		return err
 	}
-	if err := syncDir(temporary); err != nil {
+	if err := wholefile.SyncFolder(temporary); err != nil {
 		return err
 	}
 	// A folder that holds anything cannot be renamed over.
@@ -193,7 +196,7 @@ func (s *Store) publish(path string, fill func(dir string) error) (err error) {
 	} else if err != nil {
 		return os.NewSyscallError("rename", err)
 	}
-	if err = syncDir(filepath.Dir(path)); err != nil {
+	if err = wholefile.SyncFolder(filepath.Dir(path)); err != nil {
 		_ = unix.Rename(path, temporary) // so that a retry finds the name free
 	}
 	return err
@@ -207,7 +210,7 @@ func (s *Store) withdraw(path string) error {
 	} else if err != nil {
 		return os.NewSyscallError("rename", err)
 	}
-	return errors.Join(syncDir(filepath.Dir(path)), s.removeFolder(temporary))
+	return errors.Join(wholefile.SyncFolder(filepath.Dir(path)), s.removeFolder(temporary))
 }
 
 // lock takes an flock without waiting.

@@ -342,15 +342,15 @@ func TestClaimHasOneHolder(t *testing.T) {
 func TestTemplatesUsedLatelyAreKept(t *testing.T) {
 	s := newStore(t)
 	for i, name := range []string{"a", "b", "c"} {
-		commitSample(t, s, Templates, name)
+		commitSample(t, s, BootCaches, name)
 		require.NoError(t, unix.Utime(s.Path("templates", name), &unix.Utimbuf{Modtime: int64(i)}))
 	}
 	assert.NoFileExists(t, s.Path("templates/a/root"))
-	n, err := s.Load(Templates, "a")
+	n, err := s.Load(BootCaches, "a")
 	require.NoError(t, err)
 	n.Release()
-	require.NoError(t, s.PruneTemplates(2))
-	names, err := s.List(Templates)
+	require.NoError(t, s.PruneBootCaches(2))
+	names, err := s.List(BootCaches)
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a", "c"}, names)
 }

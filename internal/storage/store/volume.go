@@ -11,8 +11,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/ext4"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
@@ -32,6 +34,7 @@ type Volume struct {
 
 // CreateVolume makes an empty volume, whose top folder anyone may write to.
 func (s *Store) CreateVolume(v *Volume) error {
+	defer s.User().Act()()
 	if err := CheckName(v.Name); err != nil {
 		return err
 	}
@@ -59,6 +62,7 @@ func (s *Store) volume(name string) (*Volume, error) {
 
 // Volumes lists the volumes by name. If some cannot be read, it returns the others too.
 func (s *Store) Volumes() (volumes []*Volume, err error) {
+	defer s.User().Act()()
 	names, err := s.names(volumesDir)
 	slices.Sort(names)
 	for _, name := range names {
@@ -75,6 +79,7 @@ func (s *Store) Volumes() (volumes []*Volume, err error) {
 // writer against all, until Unlock or the end of every process that has it. If m has a
 // Generation the volume must still be at it. Otherwise m gets one.
 func (s *Store) OpenVolume(m *Mount, sandbox string) (_ *os.File, size int64, err error) {
+	defer s.User().Act()()
 	disk, err := s.lockVolume(m.Name, !m.ReadOnly, sandbox)
 	if err != nil {
 		return nil, 0, err
@@ -96,10 +101,11 @@ func (s *Store) OpenVolume(m *Mount, sandbox string) (_ *os.File, size int64, er
 }
 
 // ErrStale means that a saved guest remembers an older state of a volume.
-var ErrStale = errors.New("the snapshot is out of date")
+var ErrStale = api.ErrStale
 
 // RemoveVolume removes a volume that no sandbox has, running or suspended.
 func (s *Store) RemoveVolume(name string) error {
+	defer s.User().Act()()
 	disk, err := s.lockVolume(name, true, "")
 	if err != nil {
 		return err
@@ -151,11 +157,13 @@ func (s *Store) checkSuspended(name string, write bool, except string) error {
 // VolumeDisplaced reports whether disk, which a guest has as that volume, is no longer
 // the store's file. So it is once the state folder has been moved to another disk.
 func (s *Store) VolumeDisplaced(name string, disk *os.File) bool {
+	defer s.User().Act()()
 	return !isAt(disk, s.Path(volumesDir, name, volumeDisk))
 }
 
 // SyncVolume makes what a guest has written to a volume durable in the store.
 func (s *Store) SyncVolume(m Mount, disk *os.File) error {
+	defer s.User().Act()()
 	if m.ReadOnly || !s.VolumeDisplaced(m.Name, disk) {
 		return disk.Sync()
 	}
@@ -164,16 +172,6 @@ func (s *Store) SyncVolume(m Mount, disk *os.File) error {
 	} else if v.Generation != m.Generation {
 		return fmt.Errorf("volume %q was moved, and then given another writer: %w", m.Name, ErrStale)
 	}
-	out, err := os.OpenFile(s.scratch(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	defer os.Remove(out.Name())
-	if err := errors.Join(layer.CopySparse(out, disk), out.Sync(), out.Close()); err != nil {
-		return err
-	}
-	if err := os.Rename(out.Name(), s.Path(volumesDir, m.Name, volumeDisk)); err != nil {
-		return err
-	}
-	return syncDir(s.Path(volumesDir, m.Name))
+	copied := wholefile.File{Path: s.Path(volumesDir, m.Name, volumeDisk), Temporary: s.scratch()}
+	return copied.Fill(func(out *os.File) error { return layer.CopySparse(out, disk) })
 }

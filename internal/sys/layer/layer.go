@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/iov"
 )
 
@@ -32,9 +33,9 @@ const (
 
 var (
 	// ErrCorrupt means that a file is not a whole layer.
-	ErrCorrupt = errors.New("corrupt or truncated")
+	ErrCorrupt = api.ErrCorrupt
 	// ErrVersion means that a later release wrote the file.
-	ErrVersion = errors.New("written by a newer release of Bulkhead")
+	ErrVersion = api.ErrVersion
 )
 
 // MaxFileSize bounds the length of a layer over size bytes.

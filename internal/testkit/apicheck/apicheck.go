@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/getkin/kin-openapi/openapi3"
@@ -23,12 +24,20 @@ type transport struct {
 	next   http.RoundTripper
 }
 
+// documents holds a loader for each path, since a load takes a second on an emulated host.
+var documents sync.Map
+
 // Transport fails the test if the document is not valid, if a request has no route in
 // it, or if a response's status or JSON is not as it says.
 func Transport(t testing.TB, document string, next http.RoundTripper) http.RoundTripper {
-	loaded, err := openapi3.NewLoader().LoadFromFile(document)
-	require.NoError(t, err)
-	router, err := legacy.NewRouter(loaded)
+	load, _ := documents.LoadOrStore(document, sync.OnceValues(func() (routers.Router, error) {
+		loaded, err := openapi3.NewLoader().LoadFromFile(document)
+		if err != nil {
+			return nil, err
+		}
+		return legacy.NewRouter(loaded)
+	}))
+	router, err := load.(func() (routers.Router, error))()
 	require.NoError(t, err)
 	return &transport{t, router, next}
 }

@@ -1,0 +1,140 @@
+package api
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"time"
+)
+
+// DefaultStateDir is where an engine keeps its state unless told otherwise.
+const DefaultStateDir = "/var/lib/bulkhead"
+
+// Config sets up an engine. The zero value works.
+type Config struct {
+	// StateDir holds images, snapshots and volumes, and the disks of running
+	// sandboxes. Several processes may share it. The default is [DefaultStateDir].
+	StateDir string
+	// AssetsDir holds the VMM, the gateway, the guest kernel, the agent and the default root.
+	// The default is what bulkhead.DefaultAssetsDir returns.
+	AssetsDir string
+
+	// CgroupParent is the cgroup that sandboxes go below, as /proc/self/cgroup
+	// spells it. The default is the caller's systemd unit if that is delegated,
+	// and otherwise the top of the hierarchy.
+	CgroupParent string
+	// NoCgroups runs sandboxes with no limit on CPU time, threads or the VMM's
+	// memory. Without it a host that lacks the controllers is refused.
+	NoCgroups bool
+	// NoCoreScheduling lets a sandbox share a core's threads with other processes. By
+	// default it never does, on a host that has SMT and whose kernel can prevent it.
+	NoCoreScheduling bool
+	// MemoryLimit bounds the host's memory that all sandboxes below CgroupParent take
+	// together, whichever engine has them. By default a bound that is there stays, and a
+	// new one leaves the host a tenth of its memory, or 512 MiB if that is more.
+	MemoryLimit int64
+	// DiskReserve is the free space in StateDir below which no sandbox, volume or image is
+	// added. The default is a twentieth of the file system, up to 4 GiB. A negative number means none.
+	DiskReserve int64
+	// CPUModel is the default for [Spec.CPUModel].
+	CPUModel string
+	// FirstID and IDs give the range of user and group ids for jails, the gateway's among them. No account
+	// or file on the host should have one. The default is 65,536 from 1,900,000,000.
+	FirstID, IDs uint32
+	// Spares is how many empty jails are kept ready, from the first create on.
+	// The default is 2, the most is 256, and a negative number means none.
+	Spares int
+	// Timeout is how long a guest may leave any one request unanswered, its boot
+	// included. It bounds an S3 store's silence too, but not a command. The
+	// default is a minute.
+	Timeout time.Duration
+
+	// Durable makes sandboxes outlive the engine and its process. The next engine adopts
+	// them with their settings, policies and secrets; until then they have no
+	// network. A sandbox's disk outlives its VMM and the host too, for a restart.
+	// A state folder has one durable engine at a time.
+	Durable bool
+	// Events is for the sandboxes that have no [Spec.Events], such as those that
+	// were adopted. It gets their events one at a time.
+	Events func(Event)
+	// Notices hears of every change in every sandbox's life, in order and one at a time. It
+	// must return promptly, and must not call a sandbox or the engine.
+	Notices func(Notice)
+
+	// Idle is how long a sandbox goes unused before it is suspended, until its next use. It
+	// also has the idlest suspended while memory is short. The default is never to do either.
+	Idle time.Duration
+	// MaxSandboxes and MaxMemory bound the sandboxes that are running or paused, and their
+	// guests' memory in all. Past either, a start gets [ErrFull]. Zero is no bound.
+	MaxSandboxes, MaxMemory int64
+
+	// Remote is where suspended sandboxes go, so that any host can resume them: a
+	// folder, or s3://bucket/prefix?endpoint=URL&region=R. By default they stay in
+	// the state folder.
+	Remote string
+	// RemoteKeyFile holds the key under which the remote store is encrypted, which all its
+	// hosts need. The first to use the store makes it. The default is remote.key in StateDir.
+	RemoteKeyFile string
+	// RemoteCredentials sign the requests to an S3 store. Without them they are anonymous.
+	RemoteCredentials RemoteCredentials
+
+	// ImageLimits bounds pulls and imports.
+	ImageLimits ImageLimits
+	// Upstream says how allowed traffic leaves the host.
+	Upstream Upstream
+	// Logger hears of failures that no call can return, such as a device's or a
+	// checkpoint's, and at the debug level of each change of a sandbox's state. The
+	// default is [slog.Default].
+	Logger *slog.Logger
+}
+
+// RemoteCredentials are the keys to an S3 store. Only temporary ones have a SessionToken.
+type RemoteCredentials struct{ AccessKey, SecretKey, SessionToken string }
+
+// Upstream says how allowed traffic leaves the host. The zero value dials directly.
+type Upstream struct {
+	// Resolver is asked only about allowed names, in this process. By default the gateway
+	// goes by the host's /etc/hosts and /etc/resolv.conf.
+	Resolver Resolver
+	// RootCAs holds PEM certificates to trust, besides the host's.
+	RootCAs []byte
+	// Proxy is the http:// or https:// URL of a proxy for TCP to public addresses.
+	// It may hold a user name and password. The environment is not consulted.
+	Proxy string
+	// ProxyByName gives the proxy names where it would get checked addresses. The
+	// proxy must then keep those names out of private ranges itself.
+	ProxyByName bool
+	// Limits caps each sandbox's traffic. For bytes and packets, see [Limits].
+	Limits TrafficLimits
+}
+
+// Resolver finds a name's addresses. A *net.Resolver is one.
+type Resolver interface {
+	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
+}
+
+// TrafficLimits caps what one sandbox can ask of the engine's gateway. A zero field
+// takes its default, and the most is 2^24. A rate admits a burst of one second's worth.
+type TrafficLimits struct {
+	// Connections may be open at once, for each of the guest's TCP, upstream TCP
+	// and UDP. The default is 512.
+	Connections int
+	// Requests may be in progress at once. The default is 512.
+	Requests int
+	// HeaderBytes bounds the headers of a request or a response. The default is 64 KiB.
+	HeaderBytes int
+	// The defaults are 2,000 connections, 5,000 requests and 5,000 DNS queries.
+	ConnectionsPerSecond, RequestsPerSecond, LookupsPerSecond int
+}
+
+// Check is one line of a report on a host.
+type Check struct {
+	Name string `json:"name"`
+	// Detail says what was found. It holds no secret.
+	Detail string `json:"detail,omitempty"`
+	// Problem is what stops sandboxes from running, and Warning what makes them
+	// slower or less safe. With either, Remedy says what to do.
+	Problem string `json:"problem,omitempty"`
+	Warning string `json:"warning,omitempty"`
+	Remedy  string `json:"remedy,omitempty"`
+}

@@ -1,0 +1,107 @@
+package bootcache
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+)
+
+// rehearsalProgram lies in the agent's own folder, outside the user's root.
+const rehearsalProgram = "/dev/.bulkhead/rehearsal"
+
+// storedHints is what a boot cache's manifest has in place of settings. It is stored.
+type storedHints struct {
+	// Prefault is as in control.Machine.
+	Prefault []byte `json:"prefault,omitempty"`
+}
+
+// Capture readies a guest that has just booted for being copied, and takes its snapshot.
+func Capture(ctx context.Context, m *machine.Machine) (*store.Snapshot, error) {
+	// Commands run now spare every copy the work that only a first one does.
+	for _, step := range []func(context.Context, *machine.Machine) error{installRehearsal, rehearse, rehearse} {
+		if err := step(ctx, m); err != nil {
+			return nil, fmt.Errorf("warm the boot cache: %w", err)
+		}
+	}
+	booted, _, err := m.Snapshot(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	hints, err := findHints(ctx, m)
+	if err == nil {
+		booted.Settings, err = json.Marshal(hints)
+	}
+	if err != nil {
+		booted.Release()
+		return nil, fmt.Errorf("try the boot cache: %w", err)
+	}
+	return booted, nil
+}
+
+func installRehearsal(ctx context.Context, m *machine.Machine) error {
+	call, err := m.Open(ctx, &protocol.Request{Op: protocol.OpWrite, Path: rehearsalProgram, Mode: 0o700}, nil)
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	_, _ = call.SendAll(bytes.NewReader(trivialProgram())) // the reply says if it failed
+	_, err = call.Reply()
+	return err
+}
+
+func rehearse(ctx context.Context, m *machine.Machine) error {
+	call, err := m.Open(ctx, &protocol.Request{Op: protocol.OpStart, Command: &protocol.Command{
+		Args: []protocol.Text{rehearsalProgram}, Env: []protocol.Text{"A=1"}, Dir: "/",
+	}}, nil)
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	if _, err = call.Reply(); err == nil {
+		_, err = call.ReceiveOutput(func(protocol.Kind, []byte) error { return nil })
+		err = call.Explain(err)
+	}
+	return err
+}
+
+// findHints lets the guest do what each copy will do first, and sees which pages
+// that writes. Copying those at once costs less than two faults for each.
+func findHints(ctx context.Context, m *machine.Machine) (hints storedHints, err error) {
+	if err := m.Resume(ctx, true); err != nil {
+		return hints, err
+	}
+	if err := rehearse(ctx, m); err != nil {
+		return hints, err
+	}
+	after, _, err := m.Snapshot(ctx, true)
+	if err != nil {
+		return hints, err
+	}
+	defer after.Release()
+	written, err := layer.ReadTable(after.Memory[len(after.Memory)-1].FD(), after.Shape.Memory)
+	// More than this is not a command's doing, and would cost every copy memory.
+	if err != nil || len(written) > layer.MaxMappings || layer.Total(written) > 3<<20 {
+		return hints, err
+	}
+	for _, e := range written {
+		hints.Prefault = binary.LittleEndian.AppendUint32(hints.Prefault, uint32(e.Start/layer.BlockSize))
+		hints.Prefault = binary.LittleEndian.AppendUint32(hints.Prefault, uint32(e.End/layer.BlockSize))
+	}
+	return hints, nil
+}
+
+// Prefault returns the pages that a copy is about to write, or none for any other snapshot.
+func Prefault(from *store.Snapshot) []byte {
+	var hints storedHints
+	if from.Sandbox == "" && from.State != nil {
+		_ = json.Unmarshal(from.Settings, &hints) // they only save time
+	}
+	return hints.Prefault
+}

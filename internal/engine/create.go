@@ -1,0 +1,208 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/bootcache"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+)
+
+// Extras is what only the daemon gives a new sandbox.
+type Extras struct {
+	// Tenant is stored with it. A fork that is given none has its parent's.
+	Tenant json.RawMessage
+	// Retention is as in [Life]. A fork has its parent's.
+	Retention time.Duration
+}
+
+// Create makes a sandbox, and returns once it takes commands.
+func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*Sandbox, error) {
+	ctx, done, err := e.begin(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if err := checkSpec(&spec); err != nil {
+		return nil, err
+	}
+	policy, err := compilePolicy(spec.Policy)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := e.machines(); err != nil {
+		return nil, err
+	}
+	if err := e.checkDisk(); err != nil {
+		return nil, err
+	}
+	if spec.Snapshot != "" {
+		return e.createFromSnapshot(ctx, &spec, extras, policy)
+	}
+
+	shape := shapeOf(&spec, e.config.CPUModel)
+	admitted, err := e.admit(1, shape.Memory)
+	if err != nil {
+		return nil, err
+	}
+	defer admitted.release()
+	files, err := e.openBootFiles(ctx, &spec)
+	if err != nil {
+		return nil, err
+	}
+	defer files.release()
+	first := status{settings: files.defaults.with(&spec, extras)}.withPolicy(policy)
+	box := e.newFromSpec(&spec, shape, first)
+	admitted.cover(box)
+	if spec.Cold || len(spec.Volumes) > 0 {
+		err = box.launch(ctx, first, files.unbooted(shape), files, "")
+	} else {
+		err = box.launchCached(ctx, first, files)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return box, nil
+}
+
+func (e *Engine) newFromSpec(spec *api.Spec, shape store.Shape, first status) *Sandbox {
+	box := e.newSandbox(store.NewID(), shape, first.settings.Created)
+	box.events = cmp.Or(newListener(spec.Events), box.events)
+	return box
+}
+
+// launchCached boots afresh, once, if what was cached is of no use here.
+func (s *Sandbox) launchCached(ctx context.Context, first status, files *bootFiles) error {
+	for retried := false; ; retried = true {
+		booted, key, err := s.engine.booted(ctx, s.shape, files)
+		if err != nil {
+			return err
+		}
+		err = s.launch(ctx, first, booted, nil, "")
+		booted.Release()
+		if retried || !errors.Is(err, api.ErrCPU) && !errors.Is(err, api.ErrCorrupt) {
+			return err
+		}
+		s.engine.bootCache.Discard(key)
+	}
+}
+
+// booted returns the boot cache's guest for these files, which the caller must release. Its
+// key covers all that went into it, so a change of any makes another.
+func (e *Engine) booted(ctx context.Context, shape store.Shape, files *bootFiles) (_ *store.Snapshot, key string, err error) {
+	cpu, err := e.host.CPU(&shape)
+	if err != nil {
+		return nil, "", err
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %t %s %s %s %s %s %s", shape.CPUs, shape.Memory, shape.Disk, shape.Network,
+		files.kernel.Foreign, files.agent.Foreign, files.rootVersion, modelOf(&shape), cpu, machine.KernelArguments))
+	key = hex.EncodeToString(sum[:16])
+	booted, err := e.bootCache.Get(ctx, key, func() (*store.Snapshot, error) {
+		var fresh status
+		if err := e.newSandbox(store.NewID(), shape, time.Time{}).start(ctx, &fresh, files.unbooted(shape), files, false); err != nil {
+			return nil, err
+		}
+		defer func() { _ = fresh.run.close() }() // the snapshot is whole by then
+		return bootcache.Capture(ctx, fresh.run.Machine)
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	booted.AgentDisk, booted.RootDisk = files.agent.Retain(), files.root.Retain()
+	return booted, key, nil
+}
+
+// Warm does ahead of time what a Create of spec would otherwise wait for.
+func (e *Engine) Warm(ctx context.Context, spec api.Spec) error {
+	ctx, done, err := e.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if err := checkSpec(&spec); err != nil {
+		return err
+	}
+	host, err := e.machines()
+	if err != nil {
+		return err
+	}
+	if spec.Snapshot == "" {
+		files, err := e.openBootFiles(ctx, &spec)
+		if err != nil {
+			return err
+		}
+		defer files.release()
+		if !spec.Cold && len(spec.Volumes) == 0 {
+			booted, _, err := e.booted(ctx, shapeOf(&spec, e.config.CPUModel), files)
+			if err != nil {
+				return err
+			}
+			host.Expect(&machine.Options{From: booted, Prefault: bootcache.Prefault(booted)})
+			booted.Release()
+		}
+	}
+	if spec.Policy != nil {
+		if _, err := e.authorities.Own(); err != nil {
+			return err
+		}
+		if err := e.gateway.Warm(); err != nil {
+			return err
+		}
+	}
+	return host.FillSpares()
+}
+
+func (e *Engine) createFromSnapshot(ctx context.Context, spec *api.Spec, extras Extras, policy *compiledPolicy) (*Sandbox, error) {
+	from, saved, err := e.load(store.Snapshots, "snapshot", spec.Snapshot)
+	if err != nil {
+		return nil, err
+	}
+	defer from.Release()
+	shape := from.Shape
+	if cmp.Or(spec.CPUs, shape.CPUs) != shape.CPUs || cmp.Or(spec.Memory, shape.Memory) != shape.Memory || cmp.Or(spec.Disk, shape.Disk) != shape.Disk {
+		return nil, fmt.Errorf("%w size: snapshot %q has %d vCPUs, %d MiB of memory and %d MiB of disk, which cannot change",
+			api.ErrInvalid, spec.Snapshot, shape.CPUs, shape.Memory>>20, shape.Disk>>20)
+	}
+	if asked := shapeOf(spec, shape.CPUModel); modelOf(&asked) != modelOf(&shape) {
+		return nil, fmt.Errorf("%w CPU model: snapshot %q has %s, which cannot change", api.ErrInvalid, spec.Snapshot, modelOf(&shape))
+	}
+	if policy != nil && !shape.Network {
+		return nil, fmt.Errorf("%w policy: snapshot %q has no network device", api.ErrInvalid, spec.Snapshot)
+	}
+	admitted, err := e.admit(1, shape.Memory)
+	if err != nil {
+		return nil, err
+	}
+	defer admitted.release()
+
+	first := status{settings: saved.with(spec, extras)}.withPolicy(policy)
+	box := e.newFromSpec(spec, shape, first)
+	admitted.cover(box)
+	if err := box.launch(ctx, first, from, nil, ""); err != nil {
+		return nil, fmt.Errorf("restore snapshot %q: %w", spec.Snapshot, err)
+	}
+	box.warnOfSecrets(first)
+	return box, nil
+}
+
+// load opens a stored snapshot, which the caller must release.
+func (e *Engine) load(shelf store.Shelf, kind, name string) (*store.Snapshot, settings, error) {
+	from, err := e.store.Load(shelf, name)
+	if err != nil {
+		return nil, settings{}, storeError(kind, err)
+	}
+	saved, err := decodeSettings(&from.Manifest)
+	if err != nil {
+		from.Release()
+		return nil, saved, fmt.Errorf("%s %q: %w", kind, name, err)
+	}
+	return from, saved, nil
+}

@@ -1,0 +1,84 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/bulkhead-vm/bulkhead/api"
+)
+
+// drainWidth is how many sandboxes are stored or restored at a time. They share one disk.
+const drainWidth = 8
+
+// Drain suspends every sandbox, and starts no more. Those that were running keep the time
+// that they had left, for ResumeDrained.
+func (e *Engine) Drain(ctx context.Context) error {
+	e.mu.Lock()
+	e.draining = true
+	arriving := slices.Collect(maps.Keys(e.arrivals))
+	e.mu.Unlock()
+	for _, a := range arriving {
+		select {
+		case <-a.done:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	return e.eachInTurn(ctx, e.Handles(), func(s *Sandbox, now status) error {
+		switch now.state {
+		case api.Paused:
+			return s.suspend(s.open, now, causeDrain, (*Life).park)
+		case api.Running:
+			return s.suspend(s.open, now, causeDrain, func(l *Life) { l.Drained = &Drained{e.liveName(), time.Now().UTC()} })
+		}
+		return nil
+	})
+}
+
+// Draining reports whether the engine has been drained, or is being.
+func (e *Engine) Draining() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.draining
+}
+
+// CancelDrain starts sandboxes again, and does ResumeDrained.
+func (e *Engine) CancelDrain(ctx context.Context) error {
+	e.mu.Lock()
+	e.draining = false
+	e.mu.Unlock()
+	return e.ResumeDrained(ctx)
+}
+
+// ResumeDrained resumes the handles that an engine of this state folder drained. One that
+// cannot resume is left to be woken by its next use.
+func (e *Engine) ResumeDrained(ctx context.Context) error {
+	isOurs := func(s *Sandbox) bool {
+		state, life := s.Life()
+		return state == api.Suspended && life.Drained != nil && life.Drained.By == e.liveName()
+	}
+	drained := slices.DeleteFunc(e.Handles(), func(s *Sandbox) bool { return !isOurs(s) })
+	return e.eachInTurn(ctx, drained, func(s *Sandbox, now status) error {
+		if now.state == api.Suspended {
+			_ = s.reread(ctx) // another host may have taken it
+		}
+		if !isOurs(s) {
+			return nil
+		}
+		return s.resume(s.open, s.current())
+	})
+}
+
+// eachInTurn passes over the sandboxes that are closed meanwhile.
+func (e *Engine) eachInTurn(ctx context.Context, boxes []*Sandbox, step func(*Sandbox, status) error) error {
+	return each(boxes, drainWidth, func(s *Sandbox) error {
+		err := s.transition(ctx, amend, func(_ context.Context, now status) error { return step(s, now) })
+		if err == nil || s.open.Err() != nil && e.closing.Err() == nil {
+			return nil
+		}
+		return fmt.Errorf("sandbox %s: %w", s.id, err)
+	})
+}

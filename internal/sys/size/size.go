@@ -1,0 +1,26 @@
+// Package size reads numbers of bytes. Its units are powers of 1,024.
+package size
+
+import (
+	"errors"
+	"regexp"
+	"strings"
+	"sync"
+
+	"github.com/docker/go-units"
+)
+
+// form is narrower than what the library takes, which has signs, exponents and "inf".
+var form = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`(?i)^(\d+|[\d.]+ ?[kmgt]i?)b?$`) })
+
+// Parse reads a size from 1 byte to 4 PiB, such as 512M, 1.5GiB or 4096.
+func Parse(text string) (int64, error) {
+	text = strings.TrimSpace(text)
+	if form().MatchString(text) {
+		n, err := units.RAMInBytes(strings.TrimSuffix(strings.ToLower(text), "i"))
+		if err == nil && n >= 1 && n <= 1<<52 {
+			return n, nil
+		}
+	}
+	return 0, errors.New("use a size such as 512M or 4G")
+}
