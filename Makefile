@@ -1,12 +1,14 @@
 # make run [CMD='...']   set up, build, and run a shell command in a sandbox
 # make test              set up, build, and run the tests
-# make test-full         those, and the slow ones on every kind of emulated host
+# make test-full         those in their long forms, the slow ones, and every kind of emulated host
 # make build             the relocatable tree in out/
 #                        KERNEL=FILE takes a ready vmlinux, KERNEL_SOURCE=FILE a source tarball
 # make binaries          the same, less the kernel and the default root
 # make unit-test         the tests that need no root or KVM, with -race
-# make host-test         those that do; PKG=./dir and RUN=regexp narrow them,
-#                        and EMULATE='--cpu intel' chooses their host
+# make emulate-test      the tests that start emulated hosts of their own
+# make host-test         those that need root or KVM; PKG=./dir and RUN=regexp narrow them,
+#                        and EMULATE='--cpu intel' chooses their host. docs/emulated-host.md
+#                        has the other variables
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
@@ -50,7 +52,7 @@ test: test-tools build fixtures
 	@scripts/test.sh unit emulate host lives
 
 test-full: test-tools build fixtures
-	@scripts/test.sh unit emulate host hosts
+	@scripts/test.sh full unit emulate host hosts
 
 emulate-test: build
 

@@ -1,22 +1,25 @@
 #!/bin/bash
-# Runs the named kinds of test (unit, emulate, host, lives, hosts), all of them even if one fails.
+# usage: test.sh [full] KIND...
+#
+# Runs these kinds of test in one pool, all of them even if one fails.
+#
+#   unit      what needs no root or KVM, with -race
+#   emulate   what starts emulated hosts of its own
+#   host      what runs as root; see host-test.sh
+#   lives     a sandbox's short life on Intel and on Linux 6.1
+#   hosts     the vmm tests and the main end-to-end tests on each kind of host, and
+#             what takes more than one host or release
 . "$(dirname "$0")/lib.sh"
 
-status=0
-for kind; do
-	case $kind in
-	unit)
-		CGO_ENABLED=1 go test -race ./... || status=1
-		go test -C guest/userland ./... || status=1
-		;;
-	emulate)
-		mapfile -t packages < <(tagged_packages emulate ./...)
-		# Each waits much on one emulated CPU, so they all run at once.
-		go test -p ${#packages[@]} -count=1 -timeout 30m -tags emulate -run '^TestEmulated' "${packages[@]}" || status=1
-		;;
-	host) scripts/host-test.sh || status=1 ;;
-	lives | hosts) scripts/hosts.sh "$kind" || status=1 ;;
-	*) die "no tests of the kind \"$kind\"" ;;
-	esac
-done
-exit $status
+# Ubuntu's apt knows no Debian mirror, and debootstrap does.
+if [[ " $* " =~ \ (lives|hosts)\  && -z "${DEBIAN_MIRROR:-}$(configured_mirror)" ]]; then
+	DEBIAN_MIRROR=$(sed -n 's/^DEF_MIRROR="\(.*\)"$/\1/p' /usr/sbin/debootstrap)
+	export DEBIAN_MIRROR
+fi
+if [[ " $* " == *" hosts "* ]]; then
+	BULKHEAD_RELEASED=$(scripts/released.sh)
+	export BULKHEAD_RELEASED
+fi
+
+go build -buildvcs=false -o "$work/bin/" ./cmd/internal/runtests
+exec "$work/bin/runtests" "$@"
