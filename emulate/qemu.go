@@ -3,6 +3,7 @@ package emulate
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -13,6 +14,26 @@ const (
 	fdDisk
 	fdFirstPort
 )
+
+// hiddenFeatures are what QEMU gets wrong, or emulates slowly.
+var hiddenFeatures = []string{
+	// QEMU 7.2's CMPXCHG16B can leave a pointer in the flags, which now and then crashes a kernel.
+	"cx16=off",
+	// With ERMS a kernel copies and clears by REP MOVSB and STOSB, and QEMU takes a step for each byte.
+	"erms=off",
+	// With SMAP each access to user memory changes the CPU's mode twice, and each mode has its own TLB to refill.
+	"smap=off",
+}
+
+// quickKernelArgs spare the host's kernel work that no program on it can see.
+var quickKernelArgs = []string{
+	// An unrolled loop clears a page sooner than REP STOSQ does.
+	"clearcpuid=rep_good",
+	// Hardening, of a host that is not a sandbox.
+	"init_on_alloc=0", "randomize_kstack_offset=off", "hardened_usercopy=off",
+	// The other security modules have no policy here, but their hooks would still run.
+	"lsm=landlock,lockdown,yama",
+}
 
 // prepareQEMU gives the emulator its arguments and files, and the machine its ports.
 func (m *machine) prepareQEMU(opts Options, scratch *os.File, initrd []byte) error {
@@ -32,6 +53,8 @@ func (m *machine) prepareQEMU(opts Options, scratch *os.File, initrd []byte) err
 		m.give(theirs)
 	}
 	m.emulator.Args = append(m.emulator.Args, qemuArgs(opts, m.kernel)...)
+	// QEMU looks translated code up in large tables on its heap, which this puts in huge pages.
+	m.emulator.Env = append(m.emulator.Env, "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 	m.losesTimer = !opts.ICount // there the timer runs on the CPU's own thread
 	return nil
 }
@@ -41,19 +64,19 @@ func qemuArgs(opts Options, kernel hostKernel) []string {
 	if opts.StateDisk != "" {
 		diskCache = "writeback"
 	}
-	// QEMU 7.2's CMPXCHG16B can leave a pointer in the flags, which now and then
-	// crashes a kernel. Counts of instructions need the CPU that hardware has.
-	cpu := "max,la57=off,cx16=off"
-	if opts.ICount {
-		cpu = "max,la57=off"
+	// Counts of instructions need the CPU that hardware has, and the kernel as it is shipped.
+	cpu, commandLine := []string{"max", "la57=off"}, kernelArgs
+	if !opts.ICount {
+		cpu = slices.Concat(cpu, hiddenFeatures)
+		commandLine = slices.Concat(kernelArgs, quickKernelArgs)
 	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-nic", "none",
 		// Nested SVM is unstable in QEMU with a second CPU.
-		"-accel", "tcg", "-cpu", cpu, "-smp", "1",
+		"-accel", "tcg", "-cpu", strings.Join(cpu, ","), "-smp", "1",
 		"-m", strconv.FormatInt(opts.Memory>>20, 10),
 		"-serial", "stdio",
-		"-kernel", kernel.image(), "-initrd", fdPath(fdInitrd), "-append", strings.Join(kernelArgs, " "),
+		"-kernel", kernel.image(), "-initrd", fdPath(fdInitrd), "-append", strings.Join(commandLine, " "),
 		"-drive", "if=virtio,format=raw,discard=unmap,file.locking=off,cache=" + diskCache + ",file=" + fdPath(fdDisk),
 		"-device", fmt.Sprintf("virtio-serial-pci,max_ports=%d", portCount+1),
 		"-virtfs", export(mountTag(0), "/") + ",readonly=on",
