@@ -38,21 +38,54 @@ func sameUser(a, b string) bool { return field(a+"/status", "Uid:") == field(b+"
 func memoryHolds(box *bulkhead.Sandbox, text string) bool {
 	memory := must(os.Open(vmmOf(box) + "/mem"))
 	defer memory.Close()
+	pagemap := must(os.Open(vmmOf(box) + "/pagemap"))
+	defer pagemap.Close()
+	found := false
+	search := func(start, end int64) { found = found || holds(memory, start, end, text) }
 	for line := range strings.Lines(readFile(vmmOf(box) + "/maps")) {
+		fields := strings.Fields(line)
+		span, access, inode := fields[0], fields[1], fields[4]
+		if access != "rw-p" {
+			continue
+		}
 		var start, end int64
-		var access string
-		must(fmt.Sscanf(line[:strings.IndexByte(line, ' ')+5], "%x-%x %s", &start, &end, &access))
-		if access == "rw-p" && holds(memory, start, end, text) {
-			return true
+		must(fmt.Sscanf(span, "%x-%x", &start, &end))
+		if inode == "0" {
+			eachTouched(pagemap, start, end, search)
+		} else {
+			search(start, end)
 		}
 	}
-	return false
+	return found
 }
+
+// eachTouched calls use for the parts of an anonymous mapping that have pages. The rest
+// holds only zeros, and would take a fault for each page to read.
+func eachTouched(pagemap *os.File, start, end int64, use func(start, end int64)) {
+	// From Documentation/admin-guide/mm/pagemap.rst.
+	const entrySize, presentOrSwapped = 8, 3 << 62
+	page := int64(os.Getpagesize())
+	entries := make([]byte, (end-start)/page*entrySize)
+	must(pagemap.ReadAt(entries, start/page*entrySize))
+	from := start
+	for at := start; at <= end; at += page {
+		if at < end && le.Uint64(entries[(at-start)/page*entrySize:])&presentOrSwapped != 0 {
+			continue
+		}
+		if from < at {
+			use(from, at)
+		}
+		from = at + page
+	}
+}
+
+// searchStep is small, since a search clears a buffer for each mapping or extent.
+const searchStep = 64 << 10
 
 // holds searches a part of a file.
 func holds(f *os.File, start, end int64, text string) bool {
-	buffer := make([]byte, mib+len(text))
-	for ; start < end; start += mib {
+	buffer := make([]byte, min(int64(searchStep+len(text)), end-start))
+	for ; start < end; start += searchStep {
 		n, err := f.ReadAt(buffer[:min(int64(len(buffer)), end-start)], start)
 		if bytes.Contains(buffer[:n], []byte(text)) {
 			return true
