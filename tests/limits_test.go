@@ -144,16 +144,23 @@ func TestGreedyGuestsStayInTheirLimits(t *testing.T) {
 	})
 
 	t.Run("fork bomb", func(t *testing.T) {
-		// Under soak it is stopped only once the guest has no room for more of it.
-		box, _, err := abuse(t, small, "exec 2>/dev/null; b() { while :; do b & done; }; b & exec sleep 1000", func(box *bulkhead.Sandbox) bool {
-			assert.Less(t, usageOf(t, box).Threads, uint64(64))
-			events, err := box.FS().ReadFile("sys/fs/cgroup/memory.events")
-			require.NoError(t, err)
-			count, err := box.FS().ReadFile("sys/fs/cgroup/pids.current")
-			require.NoError(t, err)
-			processes, _ := strconv.Atoi(strings.TrimSpace(string(count)))
-			return processes > rounds(32, 30000) || !strings.Contains(string(events), "\nmax 0\n")
+		// The short form divides the agent's limit, and still has more processes than a VMM may
+		// have threads. Under soak the guest runs out of memory first.
+		const hostThreads = 64
+		script := fmt.Sprintf(`cd /sys/fs/cgroup; read limit <pids.max; echo $((limit / %d)) >pids.max
+			exec 2>/dev/null; b() { while :; do b & done; }; b & exec sleep 1000`, rounds(300, 1))
+		// The agent answers these while the workload is at its limit.
+		count := func(box *bulkhead.Sandbox, name string) int {
+			n, err := strconv.Atoi(strings.TrimSpace(strings.TrimPrefix(snapRead(t, box, "sys/fs/cgroup/"+name), "max ")))
+			require.NoError(t, err, name)
+			return n
+		}
+		box, out, err := abuse(t, small, script, func(box *bulkhead.Sandbox) bool {
+			assert.Less(t, usageOf(t, box).Threads, uint64(hostThreads))
+			return count(box, "pids.events") > 0 || !strings.Contains(snapRead(t, box, "sys/fs/cgroup/memory.events"), "\noom 0\n")
 		})
+		require.Greater(t, count(box, "pids.peak"), hostThreads, out)
+		require.LessOrEqual(t, count(box, "pids.peak"), count(box, "pids.max"))
 		if exit, ok := err.(*bulkhead.ExitError); !ok || !exit.OutOfMemory { //nolint:errorlint // it is never wrapped
 			require.Equal(t, context.Canceled, err)
 			awaitScript(t, box, "[ $(cat /sys/fs/cgroup/pids.current) -lt 4 ]")
@@ -203,10 +210,13 @@ func TestGreedyGuestsStayInTheirLimits(t *testing.T) {
 
 // The host's page cache counts against the VMM's memory limit.
 func TestWritesPastTheMemoryLimitDoNotKillTheVMM(t *testing.T) {
-	box := create(t, open(t, bulkhead.Config{}), debian())
+	// The smallest guest has the lowest limit.
+	spec := debian()
+	spec.Memory = 64 * mib
+	box := create(t, open(t, bulkhead.Config{}), spec)
 	limit, err := strconv.Atoi(cgroupFileOf(t, box, "memory.max"))
 	require.NoError(t, err)
-	size := rounds(32*mib, limit+256*mib)
+	size := limit + rounds(16*mib, 256*mib)
 	before := usageOf(t, box)
 	sh(t, box, fmt.Sprintf("dd if=/dev/zero of=/fill bs=1M count=%d oflag=direct conv=fsync", size/mib))
 	after := usageOf(t, box)
@@ -214,6 +224,7 @@ func TestWritesPastTheMemoryLimitDoNotKillTheVMM(t *testing.T) {
 	require.Greater(t, after.Memory, before.Memory)
 	require.LessOrEqual(t, after.MemoryPeak, uint64(limit))
 	require.Positive(t, after.Threads)
+	require.Regexp(t, `(?m)^high [1-9]`, cgroupFileOf(t, box, "memory.events"), "the VMM was never slowed")
 	require.Contains(t, cgroupFileOf(t, box, "memory.events"), "oom_kill 0")
 }
 
