@@ -185,7 +185,7 @@ func TestEmulatedTerminal(t *testing.T) {
 
 func TestEmulatedTimeout(t *testing.T) {
 	// The first ends a host that is starting, and the second as a rule a command.
-	for _, limit := range []string{"100ms", "20s"} {
+	for _, limit := range []string{"100ms", "10s"} {
 		h := newHost(t, "--timeout", limit, "--", "sh", "-c", "trap '' TERM; sleep 9999")
 		h.finish(StatusTimeout)
 		assert.Equal(t, "bulkhead-emulate: timed out after "+limit+"\n", h.stderr.String())

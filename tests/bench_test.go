@@ -55,7 +55,7 @@ func names(all []bench.Series) (list []string) {
 
 func TestBenchMeasuresAPeerOnTheSameGuest(t *testing.T) {
 	require.NoError(t, exec.Command("modprobe", "-a", "vhost_vsock", "vhost_net").Run())
-	results, saved := benchmark(t, true, "--only=^(boot|network)$")
+	results, saved := benchmark(t, true, sized("--only=^boot$", "--only=^(boot|network)$"))
 	ours, theirs := results["boot/vmm=bulkhead"], results["boot/vmm=qemu"]
 	assert.Equal(t, []string{"engine", "jail", "load", "kernel", "agent", "command"}, names(ours.Phases))
 	assert.Equal(t, []string{"kernel", "agent", "command"}, names(theirs.Phases))
@@ -63,19 +63,25 @@ func TestBenchMeasuresAPeerOnTheSameGuest(t *testing.T) {
 	for _, count := range ours.Counts {
 		assert.Greater(t, count.Samples[0], 100.0, count.Name)
 	}
-	assert.Contains(t, results, "network/in/vmm=bulkhead")
-	assert.Contains(t, results, "network/out/vmm=qemu")
+	if long() {
+		assert.Contains(t, results, "network/in/vmm=bulkhead")
+		assert.Contains(t, results, "network/out/vmm=qemu")
+	}
 
 	file := filepath.Join(t.TempDir(), "report.json")
 	require.NoError(t, os.WriteFile(file, []byte(saved), 0o600))
 	page, err := command(t, "bench", "--from", file, "--html").Output()
 	require.NoError(t, err)
-	assert.Equal(t, 2, bytes.Count(page, []byte("<svg")))
+	assert.Equal(t, sized(1, 2), bytes.Count(page, []byte("<svg")))
 }
 
-// The other groups take minutes on an emulated host, and are left to "make soak".
+// Most groups take minutes on an emulated host, and are left to "make soak".
 func TestBenchMeasuresBulkheadAlone(t *testing.T) {
-	only, want := "--only=^(command|snapshot|throughput|cpu)$", map[string]int{"command": 1, "snapshot": 3, "throughput": 4, "cpu": 4}
+	only, want := "--only=^(command|snapshot)$", map[string]int{"command": 1, "snapshot": 3}
+	if long() {
+		only = "--only=^(command|snapshot|throughput|cpu)$"
+		maps.Copy(want, map[string]int{"throughput": 4, "cpu": 4})
+	}
 	if rounds(0, 1) == 1 {
 		only = "--only="
 		maps.Copy(want, map[string]int{"boot": 2, "create": 5, "python": 3, "fork": 12, "rate": 3, "memory": 3, "density": 7, "network": 2, "gateway": 4})

@@ -86,10 +86,10 @@ func (w failedWriter) Write([]byte) (int, error) { return 0, w.error }
 func TestCommandStreamsAreExact(t *testing.T) {
 	box := create(t, open(t, bulkhead.Config{}), debian())
 
-	t.Run("64 MiB of random bytes pass through cat", func(t *testing.T) {
+	t.Run("more random bytes than any buffer holds pass through cat", func(t *testing.T) {
 		sent, received := sha256.New(), sha256.New()
 		cmd := box.Command(t.Context(), "cat")
-		cmd.Stdin, cmd.Stdout = io.TeeReader(io.LimitReader(seededBytes(0), 64*mib), sent), received
+		cmd.Stdin, cmd.Stdout = io.TeeReader(io.LimitReader(seededBytes(0), sized[int64](8*mib, 64*mib)), sent), received
 		require.NoError(t, cmd.Run())
 		require.Equal(t, sent.Sum(nil), received.Sum(nil))
 	})

@@ -228,7 +228,7 @@ func (m *model) warmUp(t *testing.T) {
 // live takes some steps, and then removes all that they made.
 func (m *model) live(t *testing.T) {
 	m.t = t
-	for range rounds(8, 100) {
+	for range rounds(sized(3, 8), 100) {
 		m.step()
 	}
 	for len(m.boxes) > 0 {

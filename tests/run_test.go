@@ -38,6 +38,7 @@ func TestRunExitsWithTheDocumentedStatus(t *testing.T) {
 
 func TestRunLeavesNothingWhenCutShort(t *testing.T) {
 	p := newPlot(t)
+	snapOwnState(t, p.state)
 	require.Equal(t, result{}, finish(t, p.run("true")))
 	baseline := p.survey()
 	// start returns once the script has printed "ready". end checks how the run ended.

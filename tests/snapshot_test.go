@@ -243,7 +243,7 @@ func TestBalloonReturnsFreedMemory(t *testing.T) {
 func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 	// The template is made first, with all the time that it needs.
 	require.NoError(t, open(t, bulkhead.Config{}).Warm(t.Context(), bulkhead.Spec{Memory: 128 * mib}))
-	const timeout = 16 * time.Second
+	const timeout = 8 * time.Second
 	engine := open(t, bulkhead.Config{Timeout: timeout})
 	box := create(t, engine, bulkhead.Spec{})
 	// The guest freezes its own agent for a while.
@@ -251,7 +251,7 @@ func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 		mkdir /all && mount -t cgroup2 none /all && mkdir /all/agent && echo 1 | tee /all/agent/cgroup.procs || exit
 		echo 1 | tee /all/agent/cgroup.freeze
 		sleep %d
-		echo 0 | tee /all/agent/cgroup.freeze`, timeout*3/2/time.Second))
+		echo 0 | tee /all/agent/cgroup.freeze`, 2*timeout/time.Second))
 	process, err := script.Background()
 	require.NoError(t, err)
 	snapAwait(t, "a fork to time out", func() bool {

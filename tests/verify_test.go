@@ -16,17 +16,52 @@ import (
 	"github.com/bulkhead-vm/bulkhead/verify"
 )
 
-// verifyAreas requires every check of some areas to hold, and to leave nothing behind.
+// repeatedChecks are slow, and left to "make test-full". Each has the test that tries
+// the same guard in a real guest.
+var repeatedChecks = map[string]func(*testing.T){
+	"host/root-disk":           TestRootsOfEachFormatBootAndStayUnchanged,
+	"host/panic":               TestGuestThatDiesNamesTheCause,
+	"host/reboot":              TestGuestThatDiesNamesTheCause,
+	"neighbours/volume-writer": TestVolumeHasOneWriterOrManyReaders,
+	"forks/memory-to-sibling":  TestForksCarryOnApart,
+	"forks/disk-to-parent":     TestForksCarryOnApart,
+	"forks/randomness":         TestCopiesAreRenewedBeforeUserCodeRuns,
+	"forks/identity":           TestCopiesAreRenewedBeforeUserCodeRuns,
+	"forks/clock":              TestCopiesAreRenewedBeforeUserCodeRuns,
+	"forks/writable-volume":    TestVolumesAndCopies,
+	"leftovers/killed-engine":  TestKillsAtRandomPointsLeaveNothing,
+	"leftovers/reclaimed":      TestKillsAtRandomPointsLeaveNothing,
+	"limits/cpu":               TestGreedyGuestsStayInTheirLimits,
+	"limits/memory":            TestGreedyGuestsStayInTheirLimits,
+	"limits/disk-space":        TestGreedyGuestsStayInTheirLimits,
+	"limits/disk-bytes":        TestDiskRatesHold,
+	"limits/disk-operations":   TestDiskRatesHold,
+	"limits/timeout":           TestCommandEndsAsItIsTold,
+	"secrets/memory":           TestNetworkSecretsStayOutside,
+	"secrets/snapshot":         TestNetworkSecretsStayOutside,
+	"secrets/audit":            TestNetworkSecretsStayOutside,
+}
+
+// verifyAreas requires the checks of some areas to hold, and to leave nothing behind.
 func verifyAreas(t *testing.T, areas []string) {
-	p := newPlot(t)
-	before := p.survey()
-	got := finish(t, command(t, "verify", "--json", "--state", p.state, "--cgroup-parent", p.cgroup, "--area", strings.Join(areas, ",")))
-	var report verify.Report
-	require.NoError(t, json.Unmarshal([]byte(got.stdout), &report), got.stderr)
 	listed, err := verify.List(verify.Options{Areas: areas})
 	require.NoError(t, err)
-	require.Len(t, report.Results, len(listed.Results))
+	var checks []string
+	for _, r := range listed.Results {
+		if long() || repeatedChecks[r.Name] == nil {
+			checks = append(checks, r.Name)
+		}
+	}
+
+	p := newPlot(t)
+	before := p.survey()
+	got := finish(t, command(t, "verify", "--json", "--state", p.state, "--cgroup-parent", p.cgroup,
+		"--area", strings.Join(areas, ","), "--only", "^("+strings.Join(checks, "|")+")$"))
+	var report verify.Report
+	require.NoError(t, json.Unmarshal([]byte(got.stdout), &report), got.stderr)
+	require.Len(t, report.Results, len(checks))
 	for _, r := range report.Results {
+		t.Logf("%5.1fs %s", r.Seconds, r.Name)
 		assert.Equal(t, verify.Held, r.Verdict, "%s: %s", r.Name, r.Detail)
 	}
 	assert.Zero(t, got.status)
