@@ -129,9 +129,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	require.NoError(t, engine.Warm(t.Context(), bulkhead.Spec{Cold: true, Policy: &bulkhead.Policy{}}))
 	require.NoError(t, engine.Close())
 	baseline := p.survey()
-	killWithin := func(limit time.Duration, args ...string) {
-		cmd := p.run(append(args, "sleep", "1000")...)
-		require.NoError(t, cmd.Start())
+	killSoon := func(cmd *exec.Cmd, limit time.Duration) {
 		time.Sleep(mathrand.N(limit))
 		require.NoError(t, cmd.Process.Kill())
 		require.EqualError(t, cmd.Wait(), "signal: killed")
@@ -148,8 +146,11 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	})
 
 	t.Run("of the command line", func(t *testing.T) {
-		for i := range rounds(8, 200) {
-			killWithin(restore, [][]string{nil, nil, {"--cold"}, {"--cold", "--allow=example.com"}}[i%4]...)
+		for i := range rounds(sized(4, 8), 200) {
+			flags := [][]string{nil, nil, {"--cold"}, {"--cold", "--allow=example.com"}}[i%4]
+			cmd := p.run(append(flags, "sleep", "1000")...)
+			require.NoError(t, cmd.Start())
+			killSoon(cmd, restore)
 			// The next run would reclaim a VMM that had outlived this one.
 			awaitHost(t, func() bool { return len(p.processes()) == 0 })
 		}
@@ -187,8 +188,19 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	})
 
 	t.Run("of the making of a template", func(t *testing.T) {
+		// Each size of disk needs a template of its own.
+		var disks []string
 		for i := range rounds(1, 12) {
-			killWithin(first, fmt.Sprintf("--disk=%dM", 100+i))
+			disks = append(disks, fmt.Sprintf("--disk=%dM", 100+i))
+		}
+		for i, disk := range disks {
+			cmd := p.run(disk, "sleep", "1000")
+			require.NoError(t, cmd.Start())
+			// Its first VMM is the one that boots the template.
+			awaitHost(t, func() bool { return len(p.processes()) > 0 })
+			// The first kill is sure to come during the boot, and the later ones reach further.
+			killSoon(cmd, restore/2+first*time.Duration(i)/time.Duration(len(disks)))
+			awaitHost(t, func() bool { return len(p.processes()) == 0 })
 		}
 		p.reclaim()
 		after := p.survey()
@@ -196,8 +208,8 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 		for _, path := range after.Files {
 			require.NotRegexp(t, "/(scratch|owners)/", strings.TrimPrefix(path, p.state))
 		}
-		for i := range rounds(0, 12) {
-			whole(fmt.Sprintf("--disk=%dM", 100+i), "true")
+		for _, disk := range disks {
+			whole(disk, "true")
 		}
 	})
 }
