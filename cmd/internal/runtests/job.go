@@ -30,10 +30,21 @@ func (p place) intel() bool {
 	return cpu != nil && cpu[1] != "amd"
 }
 
+func (p place) qemu() bool { return p.kind == emulated && !p.intel() }
+
+// timerSlack halves the context switches on QEMU's host, each of which empties its TLB.
+// Go's runtime sleeps for 20 µs at a time, which is less than a switch takes there.
+func (p place) timerSlack() time.Duration {
+	if p.qemu() {
+		return 4 * time.Millisecond
+	}
+	return 0
+}
+
 // tries is how many hosts a job may lose. QEMU's nested virtualisation can stop a host
 // dead, and nothing else has a fault that excuses a second try.
 func (p place) tries() int {
-	if p.kind == emulated && !p.intel() {
+	if p.qemu() {
 		return 2
 	}
 	return 1
@@ -42,10 +53,10 @@ func (p place) tries() int {
 // silence is how long a live host may go without a beat. Bochs has a clock of its own,
 // far slower than ours.
 func (p place) silence() time.Duration {
-	if p.tries() == 1 {
-		return 30 * time.Minute
+	if p.qemu() {
+		return 3 * time.Minute
 	}
-	return 3 * time.Minute
+	return 30 * time.Minute
 }
 
 // label follows a name in the report.
@@ -82,6 +93,9 @@ func testJob(p *testPackage, where place, tests []string, subtests string, limit
 	pattern := "^(" + strings.Join(tests, "|") + ")$" + subtests
 	return &job{
 		name: name + subtests + where.label(), place: where, tests: tests,
-		request: request{Dir: p.dir, Args: []string{p.binary, "-test.v", "-test.timeout=" + limit.String(), "-test.run=" + pattern}},
+		request: request{
+			Dir: p.dir, TimerSlack: where.timerSlack(),
+			Args: []string{p.binary, "-test.v", "-test.timeout=" + limit.String(), "-test.run=" + pattern},
+		},
 	}
 }

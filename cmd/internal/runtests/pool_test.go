@@ -172,6 +172,13 @@ func TestAnInterruptionEndsRootsTestAndStartsNoOther(t *testing.T) {
 	assert.NotContains(t, r.printed.String(), "later")
 }
 
+func TestACommandGetsItsTimerSlack(t *testing.T) {
+	var out strings.Builder
+	r := request{Args: []string{"cat", "/proc/self/timerslack_ns"}, TimerSlack: 3 * time.Millisecond}
+	require.Zero(t, r.execute(t.Context(), &out))
+	assert.Equal(t, "3000000\n", out.String())
+}
+
 func TestAWorkerKeepsBeating(t *testing.T) {
 	in, endInput := io.Pipe()
 	beats, out := io.Pipe()

@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -21,6 +24,8 @@ type request struct {
 	Dir  string
 	Args []string
 	Env  []string // added to the worker's own
+	// TimerSlack is how late the timers of the command and its descendants may fire. Zero keeps the worker's.
+	TimerSlack time.Duration
 }
 
 // message is what a worker writes. An empty one is a beat, which shows that the host's clock runs.
@@ -41,6 +46,10 @@ func (r request) execute(ctx context.Context, output io.Writer) int {
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
 	// A process that the test leaves behind may hold the output open.
 	cmd.WaitDelay = 5 * time.Second
+	// A child inherits the slack of the thread that starts it. Zero sets the default again.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(r.TimerSlack), 0, 0, 0) // it only saves time
 	err := cmd.Run()
 	if cmd.ProcessState == nil || !cmd.ProcessState.Exited() {
 		fmt.Fprintln(output, err)
