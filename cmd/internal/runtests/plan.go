@@ -14,8 +14,11 @@ import (
 // fullOnly are the slow tests that "make test" leaves to "make test-full". Whatever
 // feature one of them uses, some other test uses in a real guest too.
 var fullOnly = []string{
-	// TestDaemonsShareARemoteStore moves a guest through a remote store.
+	// TestDaemonsShareARemoteStore moves a guest through a remote store, whose own tests try each step.
 	"TestEmulatedProcessCountsOnAcrossHosts",
+	"TestRemoteSandboxHasOneOwner",
+	// TestDaemonLosesNothingByDefault and TestRestartIsTheWayOutOfAnotherCPU restart guests.
+	"TestRestartHasWhatTheGuestSynced",
 }
 
 const (
