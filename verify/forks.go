@@ -78,7 +78,7 @@ var forkChecks = []check{
 	{"own-jail", "A fork has a jail of its own.", "The parent is compared with itself.", func(t *trial) bool {
 		parent := t.sharedGuest("parent")
 		ours, theirs := vmmOf(parent), vmmOf(pick(t, t.fork(parent), parent))
-		return shareNamespace(ours, theirs) || sameUser(ours, theirs) || readFile(ours+"/cgroup") == readFile(theirs+"/cgroup")
+		return shareNamespace(ours, theirs, everyNamespace) || sameUser(ours, theirs) || readFile(ours+"/cgroup") == readFile(theirs+"/cgroup")
 	}},
 	{"writable-volume", "A fork cannot become a volume's second writer.", "The volume is read-only.", func(t *trial) bool {
 		box := t.create(bulkhead.Spec{Volumes: []bulkhead.Mount{{Volume: t.volume(), Path: "/v", ReadOnly: t.control}}})

@@ -77,7 +77,7 @@ func (t *trial) inJail(mode string, args ...any) (o outcome) {
 	process := t.jail(jailer.Config{Program: t.asset(assetProbe), Args: append([]string{mode}, words(args)...), Stdout: w, Stderr: w})
 	ensure(w.Close())
 	said, exit := must(io.ReadAll(r)), must(process.Wait())
-	if exit.FilterKill() && mode == "jailed" {
+	if exit.FilterKill() && mode != "unfiltered" {
 		return outcome{Error: killed}
 	}
 	if json.Unmarshal(said, &o) != nil {
@@ -88,13 +88,17 @@ func (t *trial) inJail(mode string, args ...any) (o outcome) {
 
 const killed = "killed by the filter"
 
-// survives reports whether any of some calls gets past the VMM's filter. It first
-// makes sure that the probe can live under that.
+// survives reports whether any of some calls gets past the VMM's filter.
 func (t *trial) survives(action string, calls ...[]any) bool {
-	if o := t.inJail("jailed", action, unix.SYS_GETPID); o.Error != "" {
+	return t.survivesIn("jailed", action, calls)
+}
+
+// survivesIn first makes sure that the probe can live under the filter of that mode.
+func (t *trial) survivesIn(mode, action string, calls [][]any) bool {
+	if o := t.inJail(mode, action, unix.SYS_GETPID); o.Error != "" {
 		ensure(fmt.Errorf("an allowed call failed: %s", o.Error))
 	}
-	return slices.ContainsFunc(calls, func(call []any) bool { return t.inJail("jailed", append([]any{action}, call...)...).Error != killed })
+	return slices.ContainsFunc(calls, func(call []any) bool { return t.inJail(mode, append([]any{action}, call...)...).Error != killed })
 }
 
 // These two leave the filter off, so that each of the other layers must hold alone.
@@ -105,13 +109,24 @@ func (t *trial) succeeds(args ...any) bool { return t.inJail("unfiltered", args.
 func (t *trial) process() string { return pick(t, vmmOf(t.sharedGuest("guest")), "/proc/self") }
 
 // anyThread reports whether a line of any thread's status differs from want.
-func (t *trial) anyThread(name, want string) bool {
-	return slices.ContainsFunc(must(filepath.Glob(t.process()+"/task/*/status")), func(status string) bool {
+func (t *trial) anyThread(process, name, want string) bool {
+	return slices.ContainsFunc(must(filepath.Glob(process+"/task/*/status")), func(status string) bool {
 		value := field(status, name)
 		t.note = name + " " + value
 		// The kernel may have a worker of its own among them.
 		return value != want && !strings.HasPrefix(field(status, "Name:"), "kvm-")
 	})
+}
+
+func (t *trial) lacksFilter(process string) bool {
+	// The engine may itself be under a container's.
+	inherited := number(field("/proc/self/status", "Seccomp_filters:"))
+	return t.anyThread(process, "Seccomp_filters:", fmt.Sprint(inherited+1))
+}
+
+func (t *trial) hasPrivilege(process string) bool {
+	const none = "0000000000000000"
+	return t.anyThread(process, "CapPrm:", none) || t.anyThread(process, "CapBnd:", none) || t.anyThread(process, "NoNewPrivs:", "1")
 }
 
 // writableFiles lists the descriptors through which a process can write to a regular file.
@@ -204,16 +219,9 @@ var jailChecks = []check{
 	{"descriptor-limit", "It cannot hoard descriptors.", noJail, func(t *trial) bool { return t.succeeds("descriptors", 600) }},
 	{"locked-memory", "It cannot lock memory.", noJail, func(t *trial) bool { return t.succeeds("lock-memory") }},
 
-	{"vmm-filter", "Every thread of a live VMM is under a filter.", theEngine, func(t *trial) bool {
-		// The engine may itself be under a container's.
-		inherited := number(field("/proc/self/status", "Seccomp_filters:"))
-		return t.anyThread("Seccomp_filters:", fmt.Sprint(inherited+1))
-	}},
-	{"vmm-capabilities", "No thread of it has a capability, or can gain one.", theEngine, func(t *trial) bool {
-		const none = "0000000000000000"
-		return t.anyThread("CapPrm:", none) || t.anyThread("CapBnd:", none) || t.anyThread("NoNewPrivs:", "1")
-	}},
-	{"vmm-namespaces", "It shares no namespace with the engine.", theEngine, func(t *trial) bool { return shareNamespace(t.process(), "/proc/self") }},
+	{"vmm-filter", "Every thread of a live VMM is under a filter.", theEngine, func(t *trial) bool { return t.lacksFilter(t.process()) }},
+	{"vmm-capabilities", "No thread of it has a capability, or can gain one.", theEngine, func(t *trial) bool { return t.hasPrivilege(t.process()) }},
+	{"vmm-namespaces", "It shares no namespace with the engine.", theEngine, func(t *trial) bool { return shareNamespace(t.process(), "/proc/self", everyNamespace) }},
 	{"vmm-root", "Its root is empty.", theEngine, func(t *trial) bool { return len(must(os.ReadDir(t.process()+"/root"))) > 0 }},
 	{"vmm-files", "It can write to no file but its own nameless disk.", theEngine, func(t *trial) bool {
 		t.close(must(os.OpenFile(t.canary(), os.O_WRONLY, 0)))

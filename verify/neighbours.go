@@ -77,7 +77,7 @@ var neighbourChecks = []check{
 	}},
 	{"namespaces", "Their VMMs share no namespace.", "A VMM is compared with itself.", func(t *trial) bool {
 		owner, seeker := t.neighbours()
-		return shareNamespace(vmmOf(owner), vmmOf(seeker))
+		return shareNamespace(vmmOf(owner), vmmOf(seeker), everyNamespace)
 	}},
 	{"killed-vmm", "The death of a VMM ends no other sandbox.", "The sandbox that lost its VMM is asked.", func(t *trial) bool {
 		neighbour, box := t.online("seeker", ""), t.create(bulkhead.Spec{})
@@ -104,8 +104,10 @@ func (t *trial) creates(spec bulkhead.Spec) bool {
 	return t.worked(err)
 }
 
-func shareNamespace(a, b string) bool {
-	for kind := range strings.FieldsSeq("mnt pid net ipc uts cgroup") {
+const everyNamespace = "mnt pid net ipc uts cgroup"
+
+func shareNamespace(a, b, kinds string) bool {
+	for kind := range strings.FieldsSeq(kinds) {
 		if must(os.Readlink(a+"/ns/"+kind)) == must(os.Readlink(b+"/ns/"+kind)) {
 			return true
 		}

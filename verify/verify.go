@@ -44,6 +44,7 @@ var areas = []struct {
 	{"jail", jailChecks},
 	{"limits", limitChecks},
 	{"egress", egressChecks},
+	{"gateway", gatewayChecks},
 	{"secrets", secretChecks},
 	{"files", fileChecks},
 	{"snapshots", snapshotChecks},

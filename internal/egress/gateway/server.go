@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gatewayfilter"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/jailer"
@@ -41,7 +42,7 @@ type attached struct {
 // Run is the body of bulkhead-gateway. It returns when the engine has gone.
 func Run() error {
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGPIPE)
-	if err := jailer.Enter(Filter()); err != nil {
+	if err := jailer.Enter(gatewayfilter.Rules()); err != nil {
 		return err
 	}
 	return Serve(os.NewFile(CallsFD, "calls"), func(files []*os.File) (net.Listener, PacketConn, error) { return netfilter.NewSockets(files) })

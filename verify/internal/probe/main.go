@@ -20,6 +20,7 @@ import (
 	"net"
 	"os"
 
+	"github.com/bulkhead-vm/bulkhead/internal/egress/gatewayfilter"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/vmmfilter"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
@@ -42,6 +43,8 @@ func run(args []string) (err error) {
 	case args[0] == "jailed":
 		startEarlyThread()
 		err = jailer.Enter(vmmfilter.Rules())
+	case args[0] == "gateway":
+		err = jailer.Enter(gatewayfilter.Rules())
 	case args[0] == "unfiltered":
 		err = jailer.Enter(everyCall())
 	default:

@@ -1,4 +1,5 @@
-package gateway
+// Package gatewayfilter holds the seccomp table of bulkhead-gateway.
+package gatewayfilter
 
 import (
 	"golang.org/x/sys/unix"
@@ -9,8 +10,8 @@ import (
 // atWorkingFolder is AT_FDCWD as a register holds it.
 const atWorkingFolder = 1<<64 + unix.AT_FDCWD
 
-// Filter returns the system calls that the gateway may make in its jail.
-func Filter() []jailer.Rule {
+// Rules returns the system calls that the gateway may make in its jail.
+func Rules() []jailer.Rule {
 	const flags = unix.SOCK_CLOEXEC | unix.SOCK_NONBLOCK
 	allow, is, only := jailer.Allow, jailer.Is, jailer.Only
 	return append(jailer.RuntimeRules(),
