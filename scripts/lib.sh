@@ -70,17 +70,6 @@ kvm_is_usable() {
 	grep -qwE 'vmx|svm' /proc/cpuinfo && as_root "$out/bin/bulkhead" doctor >/dev/null 2>&1
 }
 
-# tagged_packages TAG [PATTERN...] lists the folders that have test files behind a build tag.
-tagged_packages() {
-	local tag=$1 format='{{.Dir}}{{"\t"}}{{.TestGoFiles}}{{.XTestGoFiles}}' plain tagged dir
-	shift
-	plain=$(go list -e -f "$format" "$@")
-	tagged=$(go list -tags "$tag" -f "$format" "$@") || exit
-	comm -13 <(sort <<<"$plain") <(sort <<<"$tagged") | cut -f1 | while read -r dir; do
-		echo ".${dir#"$PWD"}"
-	done
-}
-
 # configured_mirror prints apt's Debian mirror. On Ubuntu there is none.
 configured_mirror() {
 	# shellcheck disable=SC2016 # apt expands it

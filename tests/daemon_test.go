@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"os"
@@ -14,9 +15,12 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/iotest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 )
 
@@ -52,11 +56,28 @@ func TestDaemonCommands(t *testing.T) {
 		require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
 		require.EqualError(t, cmd.Wait(), "exit status 143")
 	})
-	t.Run("cp keeps modes and links", func(t *testing.T) {
+	t.Run("a copy fails as it does in the library", func(t *testing.T) {
+		c, ctx, out := d.operator, t.Context(), t.TempDir()
+		require.ErrorIs(t, c.CopyOut(ctx, id, "absent", out, client.CopyLimits{}), fs.ErrNotExist)
+		require.ErrorIs(t, c.CopyOut(ctx, id, "/etc", out, client.CopyLimits{Entries: 1}), api.ErrLimit)
+		require.ErrorIs(t, c.CopyOut(ctx, id, "/etc/passwd", os.DevNull, client.CopyLimits{}), api.ErrInvalid)
+		require.ErrorIs(t, c.CopyOut(ctx, "absent", "/etc", out, client.CopyLimits{}), api.ErrNotFound)
+		require.ErrorIs(t, c.CopyIn(ctx, id, out+"/absent", "/x"), fs.ErrNotExist)
+		require.ErrorIs(t, c.CopyIn(ctx, id, asset("vmlinux"), "/etc/passwd/x"), syscall.ENOTDIR)
+		require.ErrorIs(t, c.WriteFile(ctx, id, "cut", iotest.ErrReader(io.ErrNoProgress), 0o644), io.ErrNoProgress)
+		_, err := c.Open(ctx, id, "cut")
+		require.ErrorIs(t, err, fs.ErrNotExist)
+		_, err = c.Open(ctx, id, "/etc")
+		require.ErrorIs(t, err, syscall.EISDIR)
+	})
+	t.Run("cp keeps modes, times and links", func(t *testing.T) {
 		in, out := t.TempDir(), filepath.Join(t.TempDir(), "new")
 		require.NoError(t, os.MkdirAll(in+"/a b/empty", 0o755))
 		require.NoError(t, os.WriteFile(in+"/a b/tool", []byte("content"), 0o750))
 		require.NoError(t, os.Symlink("a b/tool", in+"/link"))
+		require.NoError(t, os.Link(in+"/a b/tool", in+"/hard"))
+		modified := time.Unix(1_000_000_000, 5)
+		require.NoError(t, os.Chtimes(in+"/hard", modified, modified))
 		d.cli("cp", in, id+":tree")
 		d.cli("cp", id+":/work/tree", out)
 		require.Equal(t, "content", hostFile(t, out+"/link"))
@@ -64,6 +85,8 @@ func TestDaemonCommands(t *testing.T) {
 		info, err := os.Stat(out + "/a b/tool")
 		require.NoError(t, err)
 		require.EqualValues(t, 0o750, info.Mode())
+		require.True(t, modified.Equal(info.ModTime()))
+		require.EqualValues(t, 2, info.Sys().(*syscall.Stat_t).Nlink)
 		require.Contains(t, finish(t, d.command("cp", "--size=6", id+":tree/link", out+"/small")).stderr, "limit")
 		require.NoFileExists(t, out+"/small")
 	})

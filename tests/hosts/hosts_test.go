@@ -86,16 +86,20 @@ func TestWhatTheFirstReleaseStoredOpensWhole(t *testing.T) {
 		old volume create data --size 16M >/dev/null
 		old key create ci >/scratch/key
 		for name in live moved; do
-			old create --memory 128M --allow example.com >/scratch/$name
+			old create --memory 128M --allow 'example.com methods=POST' --timeout 24h --label a=b >/scratch/$name
 			old exec $(</scratch/$name) -- sh -c "echo $name >/dev/shm/mark"
 		done
 		old create --memory 128M -v data:/data >/scratch/local
 		old exec $(</scratch/local) -- sh -c 'echo local >/data/mark'
 		old snapshot create $(</scratch/live) first >/dev/null
 		old suspend $(</scratch/moved) $(</scratch/local)
+		described() { $1 ls --json | grep -E '"(id|state|deadline|port_token|a|bulkhead.*)":' | sort; }
+		described old >/scratch/before
 		stop
 
 		serve "$BULKHEAD_BUILT" --remote /scratch/remote
+		described new | diff - /scratch/before >&2
+		new exec $(</scratch/live) -- wget -O /dev/null http://example.com/ 2>&1 | grep -q 403
 		new exec $(</scratch/live) -- cat /dev/shm/mark
 		new exec $(new fork $(</scratch/live)) -- cat /dev/shm/mark
 		new stats $(</scratch/live) 2>&1 || true
@@ -115,4 +119,53 @@ func TestWhatTheFirstReleaseStoredOpensWhole(t *testing.T) {
 		BULKHEAD_API_KEY=$(</scratch/key) new ls --daemon http://127.0.0.1:3000 >/dev/null
 		new ls | grep -c running
 		stop`), "after a reboot")
+}
+
+// These are the commands of the first release's manual, with the default root for its images.
+// Each runs under that release and under this one, and must say the same.
+func TestTheFirstReleasesCommandsWorkUnchanged(t *testing.T) {
+	const manual = `
+		cd /scratch
+		bulkhead run -- uname -s
+		echo 'echo job' | bulkhead run --timeout 5m --memory 1G -u nobody -- sh
+		mkdir -p src rootfs; echo source >src/file
+		(cd src; bulkhead run --copy .:/src -w /src --output /src/out:out -- sh -c 'mkdir out; cp file out/'; cat out/file)
+		bulkhead run --save ready -- sh -c 'echo saved >/mark'
+		bulkhead run --from ready -- cat /mark
+		bulkhead template ls | cut -d' ' -f1
+		printf 'version 1\nallow *.example.com methods=GET,HEAD\ndeny admin.example.com\n' >agent.policy
+		TOKEN=0123456789 bulkhead run --policy agent.policy --secret TOKEN@api.example.com --audit audit.jsonl -- \
+			wget http://admin.example.com/ 2>&1 | grep denied
+		grep -c -m1 '"kind":"dns","allowed":false' audit.jsonl
+
+		bulkhead serve --listen 127.0.0.1:3000 --allow public --deny '*.example.org' --registry registry.example.com \
+			--template base=,memory=128M --template warm=snapshot:ready 2>>log &
+		until bulkhead ls >/dev/null 2>&1; do sleep 1; done
+		id=$(bulkhead create --timeout 1h)
+		bulkhead exec "$id" -- uname -s
+		bulkhead cp src "$id":/src; bulkhead cp "$id":/src/file back; cat back
+		bulkhead exec "$(bulkhead create --from warm)" -- cat /mark
+		bulkhead snapshot create "$id" good; bulkhead snapshot rollback "$id" good; bulkhead snapshot rm good
+		bulkhead pause "$id"; bulkhead suspend "$id"; bulkhead resume "$id"
+		bulkhead fork "$id" -n 2 | wc -l
+		BULKHEAD_API_KEY=$(bulkhead key create dev) BULKHEAD_DAEMON=http://127.0.0.1:3000 bulkhead ls --json
+		# With a daemon on it, root's own commands still use the state folder.
+		bulkhead volume create --size 8G cache
+		bulkhead run -v cache:/cache -- cp /etc/passwd /cache/
+		bulkhead run -v cache:/cache:ro -- ls /cache/passwd
+		bulkhead volume rm cache
+		bulkhead image import ./rootfs base:1 >/dev/null
+		tar -C rootfs -c . | bulkhead image import - app:1 >/dev/null
+		bulkhead image ls | cut -d' ' -f1
+		bulkhead image rm app:1 base:1
+		bulkhead template rm ready
+		bulkhead rm $(bulkhead ls -q)
+		kill $!; wait $!`
+	m := newMachine(t)
+	said := func(tree string) []string {
+		return machine{t, m.disk + tree}.boot("", `PATH=$`+tree+`/bin:$PATH`+manual)
+	}
+	want := said("BULKHEAD_RELEASED")
+	require.Len(t, want, 19)
+	assert.Equal(t, want, said("BULKHEAD_BUILT"))
 }
