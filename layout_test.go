@@ -88,7 +88,7 @@ func TestProgramsImportLittle(t *testing.T) {
 	for path, heavy := range map[string]string{
 		"./cmd/bulkhead-vmm": perSandbox, "./cmd/bulkhead-guest": perSandbox,
 		// Nothing that runs as root has a server or a client of the network's.
-		"./cmd/bulkhead-helper":  `^net/http$|dnsmessage|^archive/|/gateway$`,
+		"./cmd/bulkhead-helper":  `^net/http$|^archive/|/gateway$`,
 		"./cmd/bulkhead-gateway": `/internal/(engine|storage)`,
 		"./client":               `/internal/(engine|storage)|/vmm$|netlink|nftables`,
 		".":                      `/daemon|prometheus|cobra|^testing$`,

@@ -13,7 +13,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
 )
 
-// fewCopies is how many guests share a template while each VMM's memory is read.
+// fewCopies is how many guests share a boot cache while each VMM's memory is read.
 const fewCopies = 10
 
 func measureMemory(s *session) error {
@@ -46,12 +46,12 @@ func measureMemory(s *session) error {
 		return err
 	}
 	for _, vmm := range s.vmms {
-		template, err := s.peerTemplate(vmm)
+		saved, err := s.peerSnapshot(vmm)
 		if err != nil {
 			return err
 		}
 		err = s.weigh("memory", vmm.Name(), fewCopies, func() (int, error) {
-			g, err := s.startPeer(vmm, peer.Shape{From: template})
+			g, err := s.startPeer(vmm, peer.Shape{From: saved})
 			if err != nil {
 				return 0, err
 			}

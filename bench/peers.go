@@ -85,9 +85,9 @@ func (s *session) startPeer(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error)
 	return g, err
 }
 
-// peerTemplate saves a guest that has run two commands, as a template of Bulkhead's has.
-func (s *session) peerTemplate(vmm peer.VMM) (*peer.Guest, error) {
-	g, err := s.startPeer(vmm, peer.Shape{Template: true})
+// peerSnapshot saves a guest that has run two commands, as Bulkhead's boot cache has.
+func (s *session) peerSnapshot(vmm peer.VMM) (*peer.Guest, error) {
+	g, err := s.startPeer(vmm, peer.Shape{ToSave: true})
 	if err != nil {
 		return nil, err
 	}

@@ -103,11 +103,11 @@ func measureCreate(s *session) error {
 		s.create("create/vmm=bulkhead", bare, s.spec(guestMiB), echo),
 	}
 	for _, vmm := range s.vmms {
-		template, err := s.peerTemplate(vmm)
+		saved, err := s.peerSnapshot(vmm)
 		if err != nil {
 			return err
 		}
-		trials = append(trials, s.launch("create", vmm, peer.Shape{From: template}))
+		trials = append(trials, s.launch("create", vmm, peer.Shape{From: saved}))
 	}
 	return s.sample(trials...)
 }
@@ -199,7 +199,7 @@ func measureRate(s *session) error {
 	return s.sample(trials...)
 }
 
-// usedCopy returns a sandbox from the template that has run echo.
+// usedCopy returns a sandbox from the boot cache that has run echo.
 func (s *session) usedCopy(engine *bulkhead.Engine) (*bulkhead.Sandbox, error) {
 	defer s.alive()
 	box, err := engine.Create(s.ctx, s.spec(guestMiB))

@@ -121,7 +121,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	whole := func(args ...string) time.Duration {
 		return timed(func() { require.Equal(t, result{}, finish(t, p.run(args...))) })
 	}
-	// The first run makes the template too.
+	// The first run makes the boot cache too.
 	first := whole("true")
 	restore := whole("true")
 	// The gateway's certificate authority is made once, and stays.
@@ -188,7 +188,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 	})
 
 	t.Run("of the making of a template", func(t *testing.T) {
-		// Each size of disk needs a template of its own.
+		// Each size of disk needs a boot cache of its own.
 		var disks []string
 		for i := range rounds(1, 12) {
 			disks = append(disks, fmt.Sprintf("--disk=%dM", 100+i))
@@ -196,7 +196,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 		for i, disk := range disks {
 			cmd := p.run(disk, "sleep", "1000")
 			require.NoError(t, cmd.Start())
-			// Its first VMM is the one that boots the template.
+			// Its first VMM is the one that boots the boot cache.
 			awaitHost(t, func() bool { return len(p.processes()) > 0 })
 			// The first kill is sure to come during the boot, and the later ones reach further.
 			killSoon(cmd, restore/2+first*time.Duration(i)/time.Duration(len(disks)))
@@ -217,7 +217,7 @@ func TestKillsAtRandomPointsLeaveNothing(t *testing.T) {
 func TestProcessesShareAStateFolder(t *testing.T) {
 	p := newPlot(t)
 	p.state = filepath.Join(p.state, "new")
-	// They race to make the folder and the template, and each reclaims as it opens.
+	// They race to make the folder and the boot cache, and each reclaims as it opens.
 	var all sync.WaitGroup
 	for i := range rounds(2, 8) {
 		all.Go(func() {

@@ -4,9 +4,13 @@ package tests
 
 import (
 	"archive/tar"
+	"bufio"
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
+	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -68,10 +72,10 @@ func pidOf(t *testing.T, process string) int {
 }
 
 func TestDaemonLeavesOnlyItsHelperAsRoot(t *testing.T) {
-	inLab(t, func(*lab) {
-		d := serve(t, "--spares=1", "--socket-group", fmt.Sprint(operators), "--allow", "*.example.com internal")
+	inLab(t, func(l *lab) {
+		d := serve(t, "--spares=1", "--socket-group", fmt.Sprint(operators), "--allow", "*.example.com:* internal")
 		c := d.as(d.cli("key", "create", "team"))
-		rules := labPolicy(t, "allow good.example.com internal")
+		rules := labPolicy(t, "allow good.example.com:80,81 internal")
 		id := servedCreate(t, c, client.Spec{Policy: &rules})
 		fetch := client.Command{Args: []string{"wget", "-O", "/dev/null", "http://good.example.com/"}}
 		require.NoError(t, c.Run(t.Context(), id, fetch))
@@ -95,6 +99,19 @@ func TestDaemonLeavesOnlyItsHelperAsRoot(t *testing.T) {
 			}
 			require.True(t, isRoot(t, helper))
 			assert.Subset(t, []string{"NETLINK", "UNIX", "UNIX-STREAM"}, socketKinds(t, helper))
+		})
+		t.Run("a server that babbles does not end the gateway", func(t *testing.T) {
+			before, hungUp := child("bulkhead-gateway"), make(chan struct{})
+			labServe(l.listen("81"), func(conn net.Conn) {
+				defer close(hungUp)
+				_, _ = http.ReadRequest(bufio.NewReader(conn))
+				_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n."+strings.Repeat("\x00", 3000))
+				_, _ = io.Copy(io.Discard, conn)
+			})
+			servedOutput(t, c, id, "wget", "-O", "/dev/null", "http://good.example.com:81/")
+			<-hungUp
+			require.NoError(t, c.Run(t.Context(), id, fetch))
+			assert.Equal(t, before, child("bulkhead-gateway"))
 		})
 		t.Run("a gateway that dies is started again", func(t *testing.T) {
 			dead := child("bulkhead-gateway")

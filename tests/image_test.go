@@ -47,7 +47,7 @@ func imageServed(t *testing.T, tag string) string {
 }
 
 // imagePulled returns a state folder with the big images that fixture-images.sh
-// pulled, and the name of one. They have one disk, and so share a template there.
+// pulled, and the name of one. They have one disk, and so share a boot cache there.
 func imagePulled(t *testing.T, tag string) (state, name string) {
 	state = sharedState() + "-images"
 	require.NoError(t, os.MkdirAll(state, 0o700))

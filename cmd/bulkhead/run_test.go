@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -49,6 +50,11 @@ func TestBadRunFlagsAreRefusedByName(t *testing.T) {
 }
 
 func TestImageLimitFlagsReachAnImport(t *testing.T) {
+	// Root converts in another process.
+	t.Setenv("BULKHEAD_ASSETS", t.TempDir())
+	t.Setenv("CGO_ENABLED", "0")
+	out, err := exec.CommandContext(t.Context(), "go", "build", "-o", os.Getenv("BULKHEAD_ASSETS"), "../bulkhead-image").CombinedOutput()
+	require.NoError(t, err, "%s", out)
 	tree := t.TempDir()
 	for _, name := range []string{"a", "b", "c"} {
 		require.NoError(t, os.WriteFile(filepath.Join(tree, name), make([]byte, 4096), 0o644))

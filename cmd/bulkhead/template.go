@@ -13,7 +13,7 @@ import (
 )
 
 func newTemplateCommand() *cobra.Command {
-	return group("template", `List and remove what "run --save" keeps and "run --from" starts`, withJSONFlag(&cobra.Command{
+	return group("template", `List and remove the snapshots that "run --save" keeps and "run --from" starts`, withJSONFlag(&cobra.Command{
 		Use:   "ls",
 		Short: "List the stored snapshots, apart from checkpoints",
 		Args:  cobra.NoArgs,

@@ -133,7 +133,7 @@ func (f *Firecracker) config(g *Guest) object {
 
 func (f *Firecracker) start(ctx context.Context, g *Guest) error {
 	args := []string{"--api-sock", apiSocket}
-	if g.From == nil && !g.Template {
+	if g.From == nil && !g.ToSave {
 		args = []string{"--no-api"}
 	}
 	if g.From == nil {

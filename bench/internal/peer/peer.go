@@ -67,8 +67,8 @@ type Shape struct {
 	Memory, Disk int64
 	// Link, if set, is its network.
 	Link *Link
-	// Template marks one that will be saved.
-	Template bool
+	// ToSave marks one that will be saved.
+	ToSave bool
 	// From, if set, is a saved guest to restore.
 	From *Guest
 }

@@ -87,10 +87,10 @@ func (q *QEMU) start(ctx context.Context, g *Guest) error {
 		add("-netdev", "tap,id=link,script=no,downscript=no,vhost=on,ifname="+tapName)
 		device("virtio-net-device,netdev=link,mac=" + netfilter.GuestMAC)
 	}
-	if g.Template || g.From != nil {
-		// A template's memory is its file, which each copy maps privately.
+	if g.ToSave || g.From != nil {
+		// A saved guest's memory is its file, which each copy maps privately.
 		board += ",memory-backend=memory"
-		add("-object", fmt.Sprintf("memory-backend-file,id=memory,size=%d,mem-path=%s,share=%s", g.Memory, memoryFile, onOff(g.Template)))
+		add("-object", fmt.Sprintf("memory-backend-file,id=memory,size=%d,mem-path=%s,share=%s", g.Memory, memoryFile, onOff(g.ToSave)))
 		theirs, err := g.newMonitor()
 		if err != nil {
 			return err

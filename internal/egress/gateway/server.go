@@ -5,6 +5,8 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
+	"io"
+	"log"
 	"net"
 	"net/netip"
 	"os"
@@ -42,6 +44,9 @@ type attached struct {
 // Run is the body of bulkhead-gateway. It returns when the engine has gone.
 func Run() error {
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGPIPE)
+	// Package net/http logs what a server sends outside a response, which may hold a secret. And
+	// the engine takes much output for a gateway's last words.
+	log.SetOutput(io.Discard)
 	if err := jailer.Enter(gatewayfilter.Rules()); err != nil {
 		return err
 	}
