@@ -31,7 +31,7 @@ install -D -m 644 -t "$tree/lib/systemd/system" deploy/packaging/bulkhead.servic
 for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functions/_bulkhead fish:fish/vendor_completions.d/bulkhead.fish; do
 	"$out/bin/bulkhead" completion "${completion%%:*}" | install -D -m 644 /dev/stdin "$tree/share/${completion#*:}"
 done
-install -D -m 644 -t "$doc" README.md CHANGELOG.md LICENSE kernel-config/x86_64.config
+install -D -m 644 -t "$doc" README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE kernel-config/x86_64.config
 install -D -m 644 -t "$doc/docs" docs/*
 install -D -m 644 -t "$doc/guest/userland" guest/userland/README.md
 
