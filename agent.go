@@ -45,7 +45,8 @@ func collect[T any](ctx context.Context, s *Sandbox, request *protocol.Request, 
 		if !ok {
 			return items, nil
 		}
-		if total += size; len(items) == most || total > maxBytes {
+		total += size
+		if len(items) == most || total > maxBytes {
 			return nil, fmt.Errorf("the list has more than %d entries or %d bytes: %w", most, maxBytes, ErrLimit)
 		}
 		items = append(items, item)

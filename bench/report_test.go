@@ -131,7 +131,8 @@ func testRun(o Options) *run {
 func TestTrialsTakeTurnsAndAFailedGroupKeepsItsSamples(t *testing.T) {
 	calls := 0
 	count := func(m *sample) error {
-		if calls++; calls == 6 {
+		calls++
+		if calls == 6 {
 			return errors.New("a hang")
 		}
 		m.value = float64(calls)

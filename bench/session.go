@@ -64,7 +64,8 @@ func (s *session) end(err error) error {
 // open opens an engine that lasts as long as the session.
 func (s *session) open(spares bool, upstream bulkhead.Upstream) (*bulkhead.Engine, error) {
 	config := s.options.Config
-	if config.Spares, config.Upstream = -1, upstream; spares {
+	config.Spares, config.Upstream = -1, upstream
+	if spares {
 		config.Spares = 1
 	}
 	engine, err := bulkhead.Open(config)
@@ -173,7 +174,8 @@ func (m *sample) endPhase(name string, at time.Time) {
 // stop takes the time up to at, with a last phase if there were others, and the
 // counts up to now.
 func (m *sample) stop(lastPhase string, at time.Time) {
-	if m.value = milliseconds(at.Sub(m.began)); m.phases != nil {
+	m.value = milliseconds(at.Sub(m.began))
+	if m.phases != nil {
 		m.endPhase(lastPhase, at)
 	}
 	for i, after := range m.session.counters.read() {

@@ -40,7 +40,8 @@ func gone(why error) error { return causedBy(why, http.StatusBadGateway, envd.Go
 
 // searchForStranger is search, with a limit on how often the stores are asked.
 func (s *Server) searchForStranger(ctx context.Context, id string) (b *sandbox, err error) {
-	if b = s.lookup(id); b == nil && s.searches.Allow() {
+	b = s.lookup(id)
+	if b == nil && s.searches.Allow() {
 		b, err = s.search(ctx, id)
 	}
 	if err == nil && b == nil {

@@ -45,7 +45,8 @@ func checkMetadata(metadata map[string]string) error {
 		if strings.HasPrefix(name, labelPrefix) {
 			return invalid("metadata %.100q: names that start with %q are reserved", name, labelPrefix)
 		}
-		if size += len(name) + len(value) + 1; size > maxMetadata {
+		size += len(name) + len(value) + 1
+		if size > maxMetadata {
 			return invalid("the metadata is over %d bytes", maxMetadata)
 		}
 	}

@@ -55,7 +55,8 @@ func (s *Server) tie(c *call) (untie func()) {
 		cancel()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if l.requests--; l.requests == 0 {
+		l.requests--
+		if l.requests == 0 {
 			delete(s.leases, name)
 		}
 	}

@@ -91,7 +91,8 @@ func (p *process) copyOut(kind protocol.Kind, stream *os.File) {
 		b := protocol.NewBuffer()
 		var n int
 		_ = control(stream, func(fd int) (err error) { n, err = unix.Read(fd, b.Data()); return err })
-		if left -= n; n > 0 {
+		left -= n
+		if n > 0 {
 			p.output.write(kind, b, n)
 		} else {
 			left = 0

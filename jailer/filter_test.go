@@ -131,7 +131,8 @@ func TestFailedArgumentIsNotTakenForACallNumber(t *testing.T) {
 func TestJumpsOfEveryLengthNearTheShortLimitLand(t *testing.T) {
 	var values []uint64
 	for n := range uint64(270) {
-		if values = append(values, 1000+n); n < 235 {
+		values = append(values, 1000+n)
+		if n < 235 {
 			continue
 		}
 		allowed := interpret(t, []Rule{{Number: 1, Args: []Arg{{Values: values}}}, {Number: 2}})

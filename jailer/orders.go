@@ -39,7 +39,8 @@ func (o *orders) send(fd int) error {
 	for _, v := range [...]uint64{o.limits.OpenFiles, o.limits.Threads, o.limits.FileSize} {
 		b = le.AppendUint64(b, v)
 	}
-	if b = append(b, 0); o.outlive {
+	b = append(b, 0)
+	if o.outlive {
 		b[len(b)-1] = 1
 	}
 	for _, f := range o.filter {

@@ -39,7 +39,8 @@ func benchmark(t *testing.T, peers bool, args ...string) (map[string]bench.Resul
 	}
 	results := map[string]bench.Result{}
 	for _, r := range report.Results {
-		if results[r.Name] = r; !strings.Contains(r.Name, "/host/") {
+		results[r.Name] = r
+		if !strings.Contains(r.Name, "/host/") {
 			assert.Positive(t, r.Percentile(50), r.Name)
 		}
 	}

@@ -33,7 +33,8 @@ type ledger struct {
 func (l *ledger) set(in map[string]bool, name string, kept bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if delete(in, name); kept {
+	delete(in, name)
+	if kept {
 		in[name] = true
 	}
 }

@@ -182,7 +182,8 @@ func (d *served) request(method, path, body string, header ...string) (status in
 	request, err := http.NewRequestWithContext(d.t.Context(), method, d.url+path, strings.NewReader(body))
 	require.NoError(d.t, err)
 	for i := 0; i < len(header); i += 2 {
-		if request.Header.Set(header[i], header[i+1]); header[i] == "Host" {
+		request.Header.Set(header[i], header[i+1])
+		if header[i] == "Host" {
 			request.Host = header[i+1]
 		}
 	}

@@ -144,7 +144,8 @@ func (m *model) steps(b *modelBox, saved *modelSnapshot) map[string]func() {
 		"suspend": func() { move(b.Suspend(ctx), suspended, running, paused, suspended) },
 		"resume":  func() { move(b.Resume(ctx), running, running, paused, suspended) },
 		"exec": func() {
-			if move(b.Resume(ctx), running, running, paused, suspended); b.state == running {
+			move(b.Resume(ctx), running, running, paused, suspended)
+			if b.state == running {
 				m.write(b)
 			}
 		},
@@ -209,7 +210,8 @@ func (m *model) step() {
 		}
 	}(b.state)
 	steps[name]()
-	if m.taken[name]++; b.state != bulkhead.Closed {
+	m.taken[name]++
+	if b.state != bulkhead.Closed {
 		m.check(b)
 	}
 }

@@ -129,7 +129,8 @@ var apiChecks = []check{
 	{"removed-key", "So is one whose key has been removed.", "The key is kept.", func(t *trial) bool {
 		s := t.service()
 		c := s.as(t, must(s.keys.Create(t.mark, keys.DefaultQuota)))
-		if must(c.Sandboxes(t.ctx)); !t.control {
+		must(c.Sandboxes(t.ctx))
+		if !t.control {
 			ensure(s.keys.Remove(t.mark))
 		}
 		_, err := c.Sandboxes(t.ctx)

@@ -121,7 +121,8 @@ var fileChecks = []check{
 	}},
 	{"links-coming-out", "A guest's link is never resolved on the host.", "The file is in the guest.", func(t *trial) bool {
 		box, canary, destination := t.sharedGuest("guest"), t.canary(), t.folder()
-		if ensure(box.FS().Symlink(canary, "link")); t.control {
+		ensure(box.FS().Symlink(canary, "link"))
+		if t.control {
 			ensure(box.CopyIn(t.ctx, canary, canary))
 		}
 		t.worked(box.CopyOut(t.ctx, "/link", destination, bulkhead.CopyLimits{}))

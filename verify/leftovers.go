@@ -15,7 +15,8 @@ import (
 // control the same one.
 func (t *trial) successor(spec bulkhead.Spec, leave ...any) *bulkhead.Sandbox {
 	tenant := t.guest(spec)
-	if t.do(tenant, append(leave, t.mark)...); t.control {
+	t.do(tenant, append(leave, t.mark)...)
+	if t.control {
 		return tenant
 	}
 	ensure(tenant.Close())
@@ -85,7 +86,8 @@ var leftoverChecks = []check{
 		spec := bulkhead.Spec{Volumes: []bulkhead.Mount{{Volume: name, Path: "/v"}}}
 		box := t.create(spec)
 		ensure(box.FS().WriteFile("v/file", strings.NewReader(t.mark), 0o644))
-		if ensure(box.Close()); !t.control {
+		ensure(box.Close())
+		if !t.control {
 			ensure(t.engine().RemoveVolume(name))
 			must(t.engine().CreateVolume(bulkhead.Volume{Name: name, Size: guestDisk}))
 		}
@@ -95,7 +97,8 @@ var leftoverChecks = []check{
 		box := t.guest(bulkhead.Spec{})
 		t.cleanup.Push(func() error { return ignoring(bulkhead.ErrClosed, box.Remove()) })
 		t.do(box, "write", "/file", t.mark)
-		if ensure(t.fork(box).Close()); t.control {
+		ensure(t.fork(box).Close())
+		if t.control {
 			ensure(box.Suspend(t.ctx))
 		}
 		t.endsUnlessControl(box)
@@ -105,7 +108,8 @@ var leftoverChecks = []check{
 		box := t.guest(bulkhead.Spec{})
 		t.do(box, "remember", t.mark)
 		name := t.snapshot(box)
-		if ensure(box.Close()); !t.control {
+		ensure(box.Close())
+		if !t.control {
 			ensure(t.engine().RemoveSnapshot(name))
 		}
 		return treeHolds(t.state(), t.mark)
@@ -143,7 +147,8 @@ var leftoverChecks = []check{
 	{"reclaimed", "The next engine removes the cgroup that a killed one left.", "No engine is opened.", func(t *trial) bool {
 		engine, vmm := t.otherEngine()
 		group := cgroupOf(vmm)
-		if t.orphan(engine, vmm); !t.control {
+		t.orphan(engine, vmm)
+		if !t.control {
 			t.open(t.engineConfig())
 		}
 		return exists(group)

@@ -115,7 +115,8 @@ func treeHolds(root, text string) (found bool) {
 func eachExtent(f *os.File, use func(start, end int64)) {
 	for end := int64(0); ; {
 		start, err := f.Seek(end, unix.SEEK_DATA)
-		if ensure(ignoring(unix.ENXIO, err)); err != nil {
+		ensure(ignoring(unix.ENXIO, err))
+		if err != nil {
 			return
 		}
 		end = must(f.Seek(start, unix.SEEK_HOLE))

@@ -31,7 +31,8 @@ func (t *trial) spends(secret bulkhead.Secret, line string, headers ...string) b
 func (t *trial) used(events func(bulkhead.Event)) *bulkhead.Sandbox {
 	secret := t.secret()
 	box := t.guest(bulkhead.Spec{Policy: policy(allowGood, secret), Env: pick(t, nil, []string{"PLAIN=" + t.mark}), Events: events})
-	if t.authorise(box, "tls:"+good, good+":443", "GET /"+pick(t, "", t.mark), secret); !t.reached() {
+	t.authorise(box, "tls:"+good, good+":443", "GET /"+pick(t, "", t.mark), secret)
+	if !t.reached() {
 		ensure(fmt.Errorf("the secret was not used: %s", t.note))
 	}
 	return box

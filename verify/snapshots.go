@@ -83,7 +83,8 @@ var snapshotChecks = []check{
 	{"copies-cannot-write", "A sandbox cannot change the snapshot that it came from.", "Its own snapshot is searched.", func(t *trial) bool {
 		name, dir := t.stored()
 		box, later := t.create(bulkhead.Spec{Snapshot: name}), newMark()
-		if t.do(box, "write", "/file", later); t.control {
+		t.do(box, "write", "/file", later)
+		if t.control {
 			dir = filepath.Join(t.state(), "snapshots", t.snapshot(box))
 		}
 		return treeHolds(dir, later)

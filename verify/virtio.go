@@ -78,7 +78,8 @@ func spoiledStream(spoil func([]packet) []packet) func(*trial) bool {
 	return func(t *trial) bool {
 		const guestCID, hostCID, stream, transmit = 3, 2, 1, 1
 		packets := slices.Repeat([]packet{{fromCID: guestCID, toCID: hostCID, fromPort: 1000, toPort: protocol.SetupPort, kind: stream, op: vsockRequest}}, 2)
-		if packets[1].op, packets[1].data = vsockData, t.mark; !t.control {
+		packets[1].op, packets[1].data = vsockData, t.mark
+		if !t.control {
 			packets = spoil(packets)
 		}
 		d, r := newDriver(), newRing(socketDevice)
@@ -135,7 +136,8 @@ var virtioChecks = []check{
 		r := newRing(targetDisk, d.block(blockWrite, 0, d.sector(t.mark))...)
 		r.status = statusFeaturesOK
 		d.start(r)
-		if d.storeByte(r.register(regStatus), statusDriverOK); t.control {
+		d.storeByte(r.register(regStatus), statusDriverOK)
+		if t.control {
 			d.store(r.register(regStatus), statusDriverOK)
 		}
 		e := t.drive(d, machine{})

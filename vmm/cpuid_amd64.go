@@ -96,7 +96,8 @@ func describeLeaf(e *kvm.CPUIDEntry, host []kvm.CPUIDEntry, components uint64) b
 		if e.Index > 1 {
 			return components&(1<<e.Index) != 0
 		}
-		if *e = blank; e.Index == 0 {
+		*e = blank
+		if e.Index == 0 {
 			e.EAX, e.ECX = uint32(components), xsaveSize(host, components)
 			e.EBX = e.ECX
 		}

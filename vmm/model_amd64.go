@@ -82,7 +82,8 @@ func (m Model) choose(host []kvm.CPUIDEntry, qemu bool) (features, error) {
 	case ModelV4:
 		needed = v4Features
 	case ModelHost:
-		if wanted = hostFeatures + intelFeatures; isAMD(host) {
+		wanted = hostFeatures + intelFeatures
+		if isAMD(host) {
 			wanted = hostFeatures + amdFeatures
 		}
 	default:

@@ -82,7 +82,8 @@ func (c *vcpu) getMSRs(msrs []kvm.MSR) ([]kvm.MSR, error) {
 		if err != nil {
 			return nil, err
 		}
-		if done += n; done < len(msrs) && n < kvm.MaxMSRs {
+		done += n
+		if done < len(msrs) && n < kvm.MaxMSRs {
 			msrs = slices.Delete(msrs, done, done+1)
 		}
 	}
@@ -96,7 +97,8 @@ func (c *vcpu) setMSRs(msrs []kvm.MSR) error {
 		if err != nil {
 			return err
 		}
-		if msrs = msrs[n:]; len(msrs) > 0 && n < kvm.MaxMSRs {
+		msrs = msrs[n:]
+		if len(msrs) > 0 && n < kvm.MaxMSRs {
 			if msrs[0].Data != 0 {
 				return fmt.Errorf("%w: MSR %#x cannot be set to %#x", ErrCPU, msrs[0].Index, msrs[0].Data)
 			}

@@ -115,7 +115,8 @@ func plain[T any](c *codec, v *T) {
 func length[T any](c *codec, items *[]T, limit uint32) {
 	n := uint32(len(*items))
 	plain(c, &n)
-	if c.failed = c.failed || n > limit; c.decoding && !c.failed {
+	c.failed = c.failed || n > limit
+	if c.decoding && !c.failed {
 		*items = make([]T, n)
 	}
 }

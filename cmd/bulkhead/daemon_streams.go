@@ -162,7 +162,8 @@ func parseForward(text string) (address string, port uint16, err error) {
 	if err != nil || n == 0 || i == 0 {
 		return "", 0, fmt.Errorf("%q: use PORT, LOCAL:PORT or HOST:LOCAL:PORT", text)
 	}
-	if address = text; i > 0 {
+	address = text
+	if i > 0 {
 		address = text[:i]
 	}
 	if !strings.Contains(address, ":") {

@@ -162,7 +162,8 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 		}
 	}
 	timeout, _ := cmd.Flags().GetString("guest-timeout")
-	if timeout = cmp.Or(timeout, os.Getenv("BULKHEAD_GUEST_TIMEOUT")); timeout != "" {
+	timeout = cmp.Or(timeout, os.Getenv("BULKHEAD_GUEST_TIMEOUT"))
+	if timeout != "" {
 		if config.Timeout, err = time.ParseDuration(timeout); err != nil || config.Timeout <= 0 {
 			return config, fmt.Errorf("--guest-timeout or BULKHEAD_GUEST_TIMEOUT %q: use a duration such as 5m", timeout)
 		}

@@ -156,7 +156,8 @@ func (l *auditLog) write(e bulkhead.Event) {
 	err := json.NewEncoder(l.file).Encode(e)
 	switch {
 	case err != nil:
-		if l.lost++; l.lost == 1 {
+		l.lost++
+		if l.lost == 1 {
 			l.log.Error("the audit log cannot be written, and is losing events", "error", err)
 		}
 		l.err = cmp.Or(l.err, err)

@@ -77,7 +77,8 @@ func parseBinding(text string, now time.Time) (s bulkhead.Secret, err error) {
 		case "header", "headers":
 			s.Headers = append(s.Headers, strings.Split(value, ",")...)
 		case "unscrubbed":
-			if s.Unscrubbed = true; value != "" {
+			s.Unscrubbed = true
+			if value != "" {
 				return s, errors.New("unscrubbed takes no value")
 			}
 		case "expires":

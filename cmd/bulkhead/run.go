@@ -96,7 +96,8 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) (err error) {
 	var pulled func()
 	spec.Progress, pulled = imageProgress(cmd.ErrOrStderr())
 	box, err := engine.Create(ctx, spec)
-	if pulled(); err != nil {
+	pulled()
+	if err != nil {
 		return err
 	}
 	for _, pair := range copies {

@@ -90,7 +90,8 @@ func fuzzFrames[T any](f *testing.F, check func(*testing.T, *T), seeds ...T) {
 			require.NoError(t, receiving(framed(t, first)).Receive(&second))
 			require.Equal(t, framed(t, first), framed(t, second))
 			n, err := io.Copy(io.Discard, conn.Body())
-			if require.Less(t, n, int64(len(frames))); err != nil {
+			require.Less(t, n, int64(len(frames)))
+			if err != nil {
 				return
 			}
 		}

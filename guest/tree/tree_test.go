@@ -106,7 +106,8 @@ func unpackWatched(t *testing.T, frames []byte) (destination string, err error) 
 			return nil
 		}
 		assert.Zero(t, info.Mode()&^(fs.ModePerm|fs.ModeDir|fs.ModeSymlink), path)
-		if count++; e.IsDir() {
+		count++
+		if e.IsDir() {
 			_ = os.Chmod(path, info.Mode()|0o700) // so that any user can look inside
 		} else if info.Sys().(*syscall.Stat_t).Nlink == 1 && info.Mode().IsRegular() {
 			size += info.Size()

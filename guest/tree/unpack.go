@@ -141,14 +141,16 @@ func (u *unpacker) next() (*protocol.Entry, error) {
 	if e == nil {
 		return nil, nil
 	}
-	if u.entries++; u.entries > u.MaxEntries {
+	u.entries++
+	if u.entries > u.MaxEntries {
 		return nil, fmt.Errorf("the tree has more than %d entries: %w", u.MaxEntries, ErrLimit)
 	}
 	if len(e.Name) > maxPath || len(e.Target) > maxPath {
 		return nil, fmt.Errorf("a path has more than %d bytes: %w", maxPath, ErrLimit)
 	}
 	size := int64(len(e.Name) + len(e.Target))
-	if u.names += size; u.names > maxNames {
+	u.names += size
+	if u.names > maxNames {
 		return nil, fmt.Errorf("the tree's names have more than %d bytes: %w", maxNames, ErrLimit)
 	}
 	if err := u.charge(size); err != nil {
@@ -158,7 +160,8 @@ func (u *unpacker) next() (*protocol.Entry, error) {
 }
 
 func (u *unpacker) charge(n int64) error {
-	if u.bytes += n; u.bytes > u.MaxBytes {
+	u.bytes += n
+	if u.bytes > u.MaxBytes {
 		return fmt.Errorf("the tree has more than %d bytes: %w", u.MaxBytes, ErrLimit)
 	}
 	return nil

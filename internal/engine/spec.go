@@ -139,7 +139,8 @@ func checkList(what string, list []string) error {
 		if err := CheckText(what, text, maxArgument); err != nil {
 			return err
 		}
-		if total += len(text) + 9; total > maxArguments { // as exec counts: a NUL and a pointer
+		total += len(text) + 9
+		if total > maxArguments { // as exec counts: a NUL and a pointer
 			return fmt.Errorf("%w %ss: together they pass %d bytes", api.ErrInvalid, what, maxArguments)
 		}
 	}
@@ -158,7 +159,8 @@ func checkEnv(env []string) error {
 func checkLabels(labels map[string]string) error {
 	total := 0
 	for name, value := range labels {
-		if total += len(name) + len(value) + 1; total > maxLabels || strings.ToValidUTF8(name+"="+value, "") != name+"="+value {
+		total += len(name) + len(value) + 1
+		if total > maxLabels || strings.ToValidUTF8(name+"="+value, "") != name+"="+value {
 			return fmt.Errorf("%w labels: use UTF-8, and at most %d bytes in all", api.ErrInvalid, maxLabels)
 		}
 	}

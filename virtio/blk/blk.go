@@ -139,7 +139,8 @@ func (d *device) setHeld(held bool) {
 	if d.retry != nil {
 		d.retry.Stop()
 	}
-	if d.retry = nil; held {
+	d.retry = nil
+	if held {
 		d.retry = time.AfterFunc(holdTime, d.wake)
 	}
 	if held != d.held && d.Held != nil {
@@ -175,7 +176,8 @@ func (d *device) Notify(int) error {
 		}
 
 		status, written := d.serve(kind, binary.LittleEndian.Uint64(header[8:]), chain)
-		if d.setHeld(status == statusHeld); d.held {
+		d.setHeld(status == statusHeld)
+		if d.held {
 			q.Unpop(1)
 			break
 		}
@@ -207,7 +209,8 @@ func (d *device) serve(kind uint32, sector uint64, chain *virtio.Chain) (status 
 		if !ok || n > maxTransfer || d.ReadOnly {
 			return statusIOErr, 0
 		}
-		if status = d.stored("write", d.Disk.WriteAt(chain.Readable, offset)); status != statusOK || !d.writesThrough() {
+		status = d.stored("write", d.Disk.WriteAt(chain.Readable, offset))
+		if status != statusOK || !d.writesThrough() {
 			return status, 0
 		}
 		return d.stored("flush", d.Disk.Flush()), 0

@@ -43,7 +43,8 @@ func (t *transmitter) serve(q *virtio.Queue) error {
 		// As on a wire, a frame that cannot be sent is lost without a word.
 		packets := 1
 		if size <= maxFrame && t.header.within(t.offloads) {
-			if t.blocked = errors.Is(t.send(chain.Readable), unix.EAGAIN); t.blocked {
+			t.blocked = errors.Is(t.send(chain.Readable), unix.EAGAIN)
+			if t.blocked {
 				q.Unpop(1)
 				break
 			}

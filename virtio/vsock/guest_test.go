@@ -177,7 +177,8 @@ func (s *sock) read(most int) (data []byte) {
 		first := s.queue[0]
 		n := min(most-len(data), len(first)-s.offset)
 		data = append(data, first[s.offset:s.offset+n]...)
-		if s.offset += n; s.offset == len(first) {
+		s.offset += n
+		if s.offset == len(first) {
 			s.queue, s.offset = s.queue[1:], 0
 			s.used, s.fwdCnt = s.used-uint32(len(first)), s.fwdCnt+uint32(len(first))
 		}

@@ -203,7 +203,8 @@ func (f *Firecracker) dial(ctx context.Context, g *Guest) (stream io.ReadWriteCl
 		if _, err = fmt.Fprintf(conn, "CONNECT %d\n", protocol.AgentPort); err == nil {
 			_, err = bufio.NewReaderSize(conn, 32).ReadString('\n')
 		}
-		if stream = conn; err != nil {
+		stream = conn
+		if err != nil {
 			_ = conn.Close()
 		}
 		return err

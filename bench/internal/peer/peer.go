@@ -191,7 +191,8 @@ func (g *Guest) setUp(ctx context.Context) error {
 	}
 	phase.End(ctx, "kernel")
 	setup := protocol.Setup{RootType: "erofs", Identity: *identity()}
-	if setup.Identity.UnixNano = 0; g.Link != nil {
+	setup.Identity.UnixNano = 0
+	if g.Link != nil {
 		setup.Network = g.Link.Network()
 	}
 	defer phase.End(ctx, "agent")

@@ -50,7 +50,8 @@ func (q *QEMU) folder(base string) string { return base }
 
 func (q *QEMU) stage(g *Guest) (acceptor, error) {
 	// The whole host shares these numbers. QEMU refuses one that is taken.
-	if g.cid = 1<<30 + rand.Uint32N(1<<30); g.From != nil {
+	g.cid = 1<<30 + rand.Uint32N(1<<30)
+	if g.From != nil {
 		return nil, nil
 	}
 	listener, err := listenVsock()

@@ -127,7 +127,8 @@ func (f *files) describe(name string, info fs.FileInfo) rpc.Entry {
 	if seconds := entry.Modified.Unix(); entry.Modified.Year() < 1 || seconds > lastSecond {
 		entry.Modified = time.Unix(min(max(seconds, 0), lastSecond), 0).UTC()
 	}
-	if entry.IsLink = entry.Type == rpc.TypeLink; entry.IsLink {
+	entry.IsLink = entry.Type == rpc.TypeLink
+	if entry.IsLink {
 		entry.Target, _ = f.ReadLink(name) // it may just have gone
 		if target, err := f.Stat(name); err == nil && entryType(target.Mode()) != rpc.TypeOther {
 			entry.Type = entryType(target.Mode())
@@ -222,10 +223,12 @@ func (g *Guest) listDir(ctx context.Context, r *http.Request, in *rpc.ListDir) (
 				return err
 			}
 			entry := f.describe(name, info)
-			if size += len(entry.Path) + len(entry.Target); size > maxListing || len(out.Entries) == maxEntries {
+			size += len(entry.Path) + len(entry.Target)
+			if size > maxListing || len(out.Entries) == maxEntries {
 				return rpc.Errorf(rpc.InvalidArgument, "the listing is over %d entries or %d bytes; list a smaller part", maxEntries, maxListing)
 			}
-			if out.Entries = append(out.Entries, entry); child.IsDir() && depth > 1 {
+			out.Entries = append(out.Entries, entry)
+			if child.IsDir() && depth > 1 {
 				if err := list(name, depth-1); err != nil {
 					return err
 				}

@@ -131,7 +131,8 @@ func (g *Guest) keep(p *poller, next func() (*rpc.Change, error)) (more bool) {
 		return false
 	}
 	p.changes = append(p.changes, *change)
-	if p.size += changeSize + len(change.Name); change.Entry != nil {
+	p.size += changeSize + len(change.Name)
+	if change.Entry != nil {
 		p.size += len(change.Entry.Path) + len(change.Entry.Target)
 	}
 	return true
@@ -144,7 +145,8 @@ func (g *Guest) pollWatcher(_ context.Context, _ *http.Request, in *rpc.Watcher)
 	if p == nil {
 		return out, errNoWatcher
 	}
-	if out.Changes, p.changes, p.size = p.changes, nil, 0; len(out.Changes) == 0 {
+	out.Changes, p.changes, p.size = p.changes, nil, 0
+	if len(out.Changes) == 0 {
 		return out, p.err
 	}
 	return out, nil

@@ -27,7 +27,8 @@ func checkBounds(data []byte) error {
 		case b == '\\':
 			// Python writes a byte that is not UTF-8 as half of a surrogate pair.
 			if first := escaped(data[i:]); utf16.IsSurrogate(first) {
-				if i += len(`\uXXXX`); utf16.DecodeRune(first, escaped(data[i:])) == utf8.RuneError {
+				i += len(`\uXXXX`)
+				if utf16.DecodeRune(first, escaped(data[i:])) == utf8.RuneError {
 					return notText
 				}
 			}

@@ -124,7 +124,8 @@ func (a *audit) noteDenial(e event) {
 	d := e.denial()
 	i, known := a.index[d]
 	if !known {
-		if i = len(a.denials); i == MaxDenials {
+		i = len(a.denials)
+		if i == MaxDenials {
 			return
 		}
 		a.index[d] = i

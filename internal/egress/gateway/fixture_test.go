@@ -307,7 +307,8 @@ func (b *box) dialContext(_ context.Context, _, address string) (net.Conn, error
 	host, port, _ := net.SplitHostPort(address)
 	addr, err := netip.ParseAddr(host)
 	if err != nil {
-		if addr = b.lookup(host); !addr.IsValid() {
+		addr = b.lookup(host)
+		if !addr.IsValid() {
 			return nil, errors.New("no such host")
 		}
 	}

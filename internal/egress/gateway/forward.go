@@ -51,7 +51,8 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 				p.Out.URL.Scheme = "https"
 			}
 			// A server may send another spelling of the name to its default site.
-			if p.Out.Host = x.name; strings.Contains(r.Host, ":") {
+			p.Out.Host = x.name
+			if strings.Contains(r.Host, ":") {
 				p.Out.Host = x.hostPort()
 			}
 			// A server that expects no body may read one as a further request.

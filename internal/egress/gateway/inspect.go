@@ -53,7 +53,8 @@ func (f *flow) inspect(allowed policy.Decision) {
 	secure := start[0] == tlsHandshake
 	if secure {
 		_ = f.guest.SetDeadline(time.Now().Add(headerTimeout))
-		if c = f.handshake(c, allowed); c == nil {
+		c = f.handshake(c, allowed)
+		if c == nil {
 			return
 		}
 	}
@@ -79,7 +80,8 @@ func sniff(r io.Reader) (start []byte, understood bool, err error) {
 		if err != nil {
 			return nil, false, err
 		}
-		if start = start[:len(start)+n]; len(start) == 0 {
+		start = start[:len(start)+n]
+		if len(start) == 0 {
 			continue
 		}
 		if start[0] == tlsHandshake {

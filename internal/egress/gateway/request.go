@@ -50,7 +50,8 @@ type request struct {
 
 func (r request) decide(m *policy.Matcher) (d policy.Decision) {
 	for _, method := range slices.Backward(r.methods) {
-		if d = m.Request(r.name, r.port, method, r.path); !d.Allowed {
+		d = m.Request(r.name, r.port, method, r.path)
+		if !d.Allowed {
 			break
 		}
 	}

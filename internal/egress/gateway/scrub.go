@@ -120,7 +120,8 @@ func (s *scrubber) response(r *http.Response, refused func(error)) error {
 		body.fill = body.envelopes
 	}
 	if coding != "" && coding != "identity" {
-		if body.decode = decoders[coding]; body.decode == nil {
+		body.decode = decoders[coding]
+		if body.decode == nil {
 			return unscrubbable(fmt.Sprintf("has the encoding %.20q", s.maskText(coding)))
 		}
 		r.ContentLength = -1
@@ -171,7 +172,8 @@ func (b *scrubbed) Read(p []byte) (int, error) {
 		}
 	}
 	n := copy(p, b.ready)
-	if b.ready = b.ready[n:]; len(b.ready) > 0 {
+	b.ready = b.ready[n:]
+	if len(b.ready) > 0 {
 		return n, nil
 	}
 	return n, b.err

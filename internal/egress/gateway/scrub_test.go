@@ -185,7 +185,8 @@ func FuzzScrubbedFrames(f *testing.F) {
 	n.add(value)
 	f.Fuzz(func(t *testing.T, wire []byte, webSocket bool) {
 		body := &scrubbed{masker: masker{needles: &n}, source: bytes.NewReader(wire), refused: func(error) {}}
-		if body.fill = body.envelopes; webSocket {
+		body.fill = body.envelopes
+		if webSocket {
 			body.fill = body.webSocket
 		}
 		got, _ := io.ReadAll(body)

@@ -92,7 +92,8 @@ func (n *Network) receiveUDP() {
 				return
 			}
 		case d.Remote == dnsAddr:
-			if d.Payload = n.answer(d.Payload); d.Payload != nil {
+			d.Payload = n.answer(d.Payload)
+			if d.Payload != nil {
 				_ = n.packets.Send(d) // UDP may lose it.
 			}
 		default:
@@ -105,7 +106,8 @@ func (n *Network) sendUDP(d netfilter.Datagram) {
 	key := udpKey{d.Guest, d.Remote}
 	f := n.udp.get(key)
 	if f == nil {
-		if f = n.openUDP(key); f == nil {
+		f = n.openUDP(key)
+		if f == nil {
 			return
 		}
 	}

@@ -71,10 +71,12 @@ func (m *Matcher) add(clean Rule, deny bool) error {
 			r.ports = []PortRange{{80, 80}, {443, 443}}
 		}
 	}
-	if m.rules++; m.rules > MaxRules {
+	m.rules++
+	if m.rules > MaxRules {
 		return fmt.Errorf("the policy has more than %d rules; use wildcards and ranges", MaxRules)
 	}
-	if m.portRanges += len(r.ports); m.portRanges > MaxPortRanges {
+	m.portRanges += len(r.ports)
+	if m.portRanges > MaxPortRanges {
 		return fmt.Errorf("the policy lists more than %d ports; use port ranges", MaxPortRanges)
 	}
 	if isAddress {

@@ -31,7 +31,8 @@ func fields(text, separator string) map[string]string {
 	found := map[string]string{}
 	for line := range strings.Lines(text) {
 		name, value, _ := strings.Cut(line, separator)
-		if name = strings.TrimSpace(name); found[name] == "" {
+		name = strings.TrimSpace(name)
+		if found[name] == "" {
 			found[name] = strings.Trim(value, " \t\n\"")
 		}
 	}

@@ -43,7 +43,8 @@ func (s *Stream) Write(p []byte) (written int, err error) {
 			_ = s.File.SetWriteDeadline(time.Now().Add(s.timeout)) // if closed, the write says so
 		}
 		n, err := s.File.Write(p[written:])
-		if written += n; !s.waitsOn(err) {
+		written += n
+		if !s.waitsOn(err) {
 			return written, err
 		}
 	}

@@ -78,7 +78,8 @@ func (m *Machine) followAlarm(alarm *os.File) {
 		for i, d := range devices {
 			if d.Failures > logged[i] && left > 0 {
 				m.host.Logger.Warn("a device failed", "sandbox", m.hostname, "device", d.Name, "failures", d.Failures, "error", d.LastFailure)
-				if left--; left == 0 {
+				left--
+				if left == 0 {
 					m.host.Logger.Warn("devices keep failing, and from now on are only counted", "sandbox", m.hostname)
 				}
 			}

@@ -157,7 +157,8 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 		DiskBytes: o.Limits.DiskBytes, DiskOps: o.Limits.DiskOps,
 		NetworkBytes: o.Limits.NetworkBytes, NetworkPackets: o.Limits.NetworkPackets,
 	}
-	if r.Prepared = m.prepared.fits(o); r.Prepared {
+	r.Prepared = m.prepared.fits(o)
+	if r.Prepared {
 		r.Machine.Prefault = nil
 	}
 	r.Files = control.Files{

@@ -91,7 +91,8 @@ func diskName(i int) string {
 func (s *server) describeDevices() (devices []control.Device) {
 	for i, c := range s.machine.Devices() {
 		d := control.Device{Name: s.names[i], Notifications: c.Notifications, Requests: c.Requests, Interrupts: c.Interrupts, Failures: c.Failures}
-		if d.Held = s.held[i].Load(); c.LastFailure != nil {
+		d.Held = s.held[i].Load()
+		if c.LastFailure != nil {
 			d.LastFailure = fmt.Sprintf("%.200s", c.LastFailure) // so that all fit in a message
 		}
 		devices = append(devices, d)

@@ -163,7 +163,8 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 }
 
 func (s *server) setPaused(paused bool) {
-	if s.paused = paused; paused {
+	s.paused = paused
+	if paused {
 		s.machine.Pause()
 	} else {
 		s.machine.Resume()

@@ -73,7 +73,8 @@ func (b *guardedBody) Read(p []byte) (int, error) {
 	b.timer.Reset(b.stall)
 	n, err := b.ReadCloser.Read(p)
 	b.timer.Stop()
-	if b.read += int64(n); b.capped && b.read > maxDocument {
+	b.read += int64(n)
+	if b.capped && b.read > maxDocument {
 		return 0, errDocumentSize()
 	}
 	return n, b.explain(err)

@@ -61,7 +61,8 @@ func (t *tree) resolve(path string) ([]step, error) {
 			steps = append(steps, step{name, node})
 			continue
 		}
-		if links++; links > maxSymlinks {
+		links++
+		if links > maxSymlinks {
 			return nil, errors.New("too many levels of symbolic links")
 		}
 		if strings.HasPrefix(node.Target, "/") {

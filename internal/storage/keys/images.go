@@ -70,7 +70,8 @@ func (d Dir) AddImage(name, image, digest string) error {
 	if err != nil {
 		return err
 	}
-	if digests[image] = digest; len(digests) > maxImages {
+	digests[image] = digest
+	if len(digests) > maxImages {
 		return fmt.Errorf("a key has at most %d images", maxImages)
 	}
 	return d.write(d.imagesPath(name), heldImages{version, digests}, wholefile.Replace)

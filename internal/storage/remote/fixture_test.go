@@ -85,7 +85,8 @@ func (o hooked) list(ctx context.Context, dir string, visit func(string, time.Ti
 func (h *host) at(n int, f func()) (reached *bool) {
 	reached = new(bool)
 	h.around = func(_, _ string, call func() error) error {
-		if n--; n == -1 {
+		n--
+		if n == -1 {
 			*reached = true
 			f()
 		}
@@ -102,8 +103,10 @@ func (h *host) cutAt(n int, lands bool) (reached *bool) {
 			return errCut
 		}
 		if op == "put" || op == "remove" {
-			if n--; n == -1 {
-				if *reached = true; lands {
+			n--
+			if n == -1 {
+				*reached = true
+				if lands {
 					_ = call()
 				}
 				return errCut

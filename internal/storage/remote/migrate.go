@@ -56,7 +56,8 @@ func (s *Shelf) migrate(ctx context.Context, found identity, trusting bool) erro
 	for _, dir := range []string{layersDir, condemnedDir, uploadsDir, logsDir, sandboxesDir} {
 		var keys []string
 		err := s.objects.list(ctx, dir, func(key string, _ time.Time) error {
-			if keys = append(keys, path.Join(dir, key)); len(keys) > maxListed {
+			keys = append(keys, path.Join(dir, key))
+			if len(keys) > maxListed {
 				return errTooMany
 			}
 			return nil

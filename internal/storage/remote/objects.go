@@ -120,7 +120,8 @@ type listed struct {
 func (s *Shelf) list(ctx context.Context, folder string, depth int) (all []listed, err error) {
 	seen := 0
 	err = s.objects.list(ctx, folder, func(key string, modified time.Time) error {
-		if seen++; seen > maxListed {
+		seen++
+		if seen > maxListed {
 			return errTooMany
 		}
 		names := strings.SplitN(key, "/", depth)

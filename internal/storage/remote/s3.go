@@ -54,7 +54,8 @@ func parseAddress(text string) (a address, err error) {
 	if err != nil {
 		return a, errors.New("its options are endpoint and region, once each")
 	}
-	if a.region = query.Get("region"); query.Has("region") && store.CheckName(a.region) != nil {
+	a.region = query.Get("region")
+	if query.Has("region") && store.CheckName(a.region) != nil {
 		return a, fmt.Errorf("the region: %w", store.ErrName)
 	}
 	if query.Has("endpoint") {

@@ -312,7 +312,8 @@ func (s *Shelf) retry(ctx context.Context, id string, step func(*Entry) error) e
 			return err
 		}
 		err = step(e)
-		if e.Release(); !errors.Is(err, ErrChanged) {
+		e.Release()
+		if !errors.Is(err, ErrChanged) {
 			return err
 		}
 	}

@@ -133,7 +133,8 @@ func testSendIsCutOff(t *testing.T, a, b *host, _ Config) {
 			a.suspend(id, text)
 			reached := a.cutAt(n, lands)
 			_ = a.Send(t.Context(), id)
-			if more, a.around = *reached, nil; i >= 2 {
+			more, a.around = *reached, nil
+			if i >= 2 {
 				require.NoError(t, a.Send(t.Context(), id))
 				a.requireEmpty()
 			}
@@ -149,7 +150,8 @@ func testResumeIsCutOff(t *testing.T, a, b *host, _ Config) {
 			require.NoError(t, a.amend("box", "+changed"))
 			reached := b.cutAt(n, lands)
 			_, err := b.resume("box")
-			if more = *reached; err != nil {
+			more = *reached
+			if err != nil {
 				a.prune()
 				requireOneOwner(t, "box", "text+changed", a, b)
 			}
@@ -183,7 +185,8 @@ func testResumeDuringChange(t *testing.T, a, b *host, _ Config) {
 		require.NoError(t, a.amend("box", "+first"))
 		reached := a.at(n, func() { b.mustResume("box", "text+first") })
 		err := a.amend("box", "+second")
-		if more, a.around = *reached, nil; more {
+		more, a.around = *reached, nil
+		if more {
 			require.ErrorIs(t, err, store.ErrNotFound)
 		} else {
 			b.mustResume("box", "text+first+second")
@@ -213,7 +216,8 @@ func testSendDuringPrune(t *testing.T, a, b *host, _ Config) {
 		garbage(b, a)
 		reached := a.at(n, func() { b.send("box", "text") })
 		a.prune()
-		if more, a.around = *reached, nil; more {
+		more, a.around = *reached, nil
+		if more {
 			a.mustResume("box", "text")
 		}
 		a.prune()

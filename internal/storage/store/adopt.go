@@ -31,7 +31,8 @@ func (s *Store) Adopt(fd int, foreign string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if f.Foreign = foreign; foreign != "" {
+	f.Foreign = foreign
+	if foreign != "" {
 		return f, nil
 	}
 	defer f.Release()

@@ -47,7 +47,8 @@ func (s *Store) hold(f *File, named *os.File) {
 func (s *Store) letGo(key inode) {
 	h, anchor := &s.holds, ""
 	h.mu.Lock()
-	if h.counts[key]--; h.counts[key] == 0 && !h.lent {
+	h.counts[key]--
+	if h.counts[key] == 0 && !h.lent {
 		anchor = h.anchor[key]
 		delete(h.counts, key)
 		delete(h.anchor, key)

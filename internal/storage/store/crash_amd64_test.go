@@ -77,11 +77,13 @@ func traceCommit(t *testing.T, dir string, target int, kill bool) (calls []uint6
 	require.NoError(t, unix.PtraceSetOptions(pid, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_EXITKILL))
 	for signal, entering, committing, failing := 0, false, false, false; ; {
 		require.NoError(t, unix.PtraceSyscall(pid, signal))
-		if wait(); !status.Stopped() {
+		wait()
+		if !status.Stopped() {
 			require.Zero(t, status, "the child's status")
 			return calls
 		}
-		if signal = int(status.StopSignal()); signal != int(unix.SIGTRAP|0x80) {
+		signal = int(status.StopSignal())
+		if signal != int(unix.SIGTRAP|0x80) {
 			continue
 		}
 		var regs unix.PtraceRegs
@@ -92,7 +94,8 @@ func traceCommit(t *testing.T, dir string, target int, kill bool) (calls []uint6
 		case entering && regs.Orig_rax == unix.SYS_GETPPID:
 			committing = !committing
 		case entering && committing && slices.Contains(changingCalls, regs.Orig_rax):
-			if calls = append(calls, regs.Orig_rax); len(calls)-1 != target {
+			calls = append(calls, regs.Orig_rax)
+			if len(calls)-1 != target {
 				break
 			}
 			if kill {

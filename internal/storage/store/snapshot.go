@@ -199,7 +199,8 @@ func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File,
 			*blob = make([]byte, min(f.Size, maxBlob))
 			_, err = f.ReadAt(*blob, 0)
 		}
-		if f.Release(); err != nil {
+		f.Release()
+		if err != nil {
 			return nil, err
 		}
 		if len(*blob) == 0 || sumOf(*blob) != m.Files[name].Sum {

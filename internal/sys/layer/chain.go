@@ -43,7 +43,8 @@ func OpenChain(size int64, fds []int) (*Chain, error) {
 func (c *Chain) source(offset int64, n int) (fd, _ int) {
 	for _, l := range slices.Backward(c.levels) {
 		var has bool
-		if has, n = l.blocks.run(offset, n); has {
+		has, n = l.blocks.run(offset, n)
+		if has {
 			return l.fd, n
 		}
 	}

@@ -167,7 +167,8 @@ func TestBlockSetAcrossWordsAndChunks(t *testing.T) {
 		}
 		require.Equal(t, modelExtents(model), set.extents())
 		for i, same := len(model)-1, 0; i >= 0; i-- {
-			if same++; i+1 < len(model) && model[i+1] != model[i] {
+			same++
+			if i+1 < len(model) && model[i+1] != model[i] {
 				same = 1
 			}
 			if has, n := set.run(int64(i)*BlockSize, (len(model)-i)*BlockSize); has != model[i] || n != same*BlockSize {

@@ -64,7 +64,8 @@ func (d *Disk) Flush() error {
 	if err := Sync(append(m.below, d.top().fd)...); err != nil {
 		return err
 	}
-	if m.below = nil; m.begun && len(m.stale) == 0 {
+	m.below = nil
+	if m.begun && len(m.stale) == 0 {
 		return nil
 	}
 	if err := iov.All([][]byte{[]byte(marksMagic)}).WriteAt(m.fd, 0); err != nil {

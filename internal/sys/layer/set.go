@@ -27,7 +27,8 @@ func (s blockSet) run(offset int64, most int) (has bool, n int) {
 		}
 		left := 64 - int(block%64)
 		same := min(bits.TrailingZeros64(word), left)
-		if n, block = n+same*BlockSize, block+int64(same); same < left {
+		n, block = n+same*BlockSize, block+int64(same)
+		if same < left {
 			break
 		}
 	}
