@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -54,13 +53,4 @@ func TestAFailureInTheMiddleOfATreeKeepsItsCauses(t *testing.T) {
 	out := t.TempDir()
 	require.ErrorIs(t, c.CopyOut(t.Context(), "id", "/top", out, CopyLimits{}), api.ErrGuestPanic)
 	require.NoFileExists(t, out+"/top")
-}
-
-func TestTheClientBuildsForOtherSystems(t *testing.T) {
-	for _, system := range []string{"darwin", "windows"} {
-		cmd := exec.CommandContext(t.Context(), "go", "build", ".")
-		cmd.Env = append(os.Environ(), "GOOS="+system, "CGO_ENABLED=0")
-		out, err := cmd.CombinedOutput()
-		require.NoError(t, err, "%s", out)
-	}
 }

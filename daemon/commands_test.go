@@ -129,7 +129,7 @@ func FuzzStreams(f *testing.F) {
 	f.Add([]byte("\x01\x04\x00\x00\x00null"))
 	s := newFixture(f)
 	quota := keys.DefaultQuota
-	quota.Rate = 1 << 20
+	quota.Rate = 1_000_000
 	key := s.key("team", quota)
 	id := s.create(s.client(s.url, key), client.Spec{}).ID
 	f.Fuzz(func(t *testing.T, body []byte) {

@@ -111,7 +111,7 @@ func filterMeansItsRules(t *rapid.T) {
 func TestFilterMeansItsRules(t *testing.T) { rapid.Check(t, filterMeansItsRules) }
 
 func FuzzFilterMeansItsRules(f *testing.F) {
-	for _, step := range []byte{0, 1, 37} {
+	for _, step := range []byte{0, 3, 37} {
 		seed := make([]byte, 16<<10)
 		for i := range seed {
 			seed[i] = byte(i) * step

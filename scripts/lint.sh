@@ -29,5 +29,6 @@ for module in . guest/userland; do
 	(cd $module && "$linter" run --allow-parallel-runners ./...) || status=1
 done
 GOARCH=arm64 go vet ./virtio || status=1
+for system in darwin windows; do GOOS=$system go build ./client || status=1; done
 "$actionlint" .github/workflows/*.yml || status=1
 exit $status

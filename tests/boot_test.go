@@ -160,7 +160,7 @@ func TestBadKernelsRootsAndSizesAreNamed(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			config := p.config()
 			config.AssetsDir = t.TempDir()
-			for _, name := range []string{"bulkhead-vmm", "vmlinux", "agent.erofs", "root.erofs"} {
+			for _, name := range []string{"bulkhead-vmm", "bulkhead-gateway", "vmlinux", "agent.erofs", "root.erofs"} {
 				target := asset(name)
 				if name == c.asset {
 					target = c.path

@@ -63,7 +63,7 @@ func TestDaemonCommands(t *testing.T) {
 		require.ErrorIs(t, c.CopyOut(ctx, id, "/etc/passwd", os.DevNull, client.CopyLimits{}), api.ErrInvalid)
 		require.ErrorIs(t, c.CopyOut(ctx, "absent", "/etc", out, client.CopyLimits{}), api.ErrNotFound)
 		require.ErrorIs(t, c.CopyIn(ctx, id, out+"/absent", "/x"), fs.ErrNotExist)
-		require.ErrorIs(t, c.CopyIn(ctx, id, asset("vmlinux"), "/etc/passwd/x"), syscall.ENOTDIR)
+		require.ErrorIs(t, c.CopyIn(ctx, id, asset("vmlinux"), "/etc/passwd/x/y"), syscall.ENOTDIR)
 		require.ErrorIs(t, c.WriteFile(ctx, id, "cut", iotest.ErrReader(io.ErrNoProgress), 0o644), io.ErrNoProgress)
 		_, err := c.Open(ctx, id, "cut")
 		require.ErrorIs(t, err, fs.ErrNotExist)

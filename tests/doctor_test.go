@@ -94,7 +94,7 @@ func TestDoctorGoesThroughALifeAndTellsNoSecret(t *testing.T) {
 func TestDoctorNamesTheStepThatFails(t *testing.T) {
 	// This root boots, and has no commands.
 	assets := t.TempDir()
-	for name, target := range map[string]string{"bulkhead-vmm": "", "vmlinux": "", "agent.erofs": "", "root.erofs": "bench.erofs"} {
+	for name, target := range map[string]string{"bulkhead-vmm": "", "bulkhead-gateway": "", "vmlinux": "", "agent.erofs": "", "root.erofs": "bench.erofs"} {
 		require.NoError(t, os.Symlink(asset(cmp.Or(target, name)), filepath.Join(assets, name)))
 	}
 	t.Setenv("BULKHEAD_ASSETS", assets)

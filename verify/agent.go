@@ -14,6 +14,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 )
 
 // impostor returns a sandbox whose agent will answer the next request with these
@@ -22,7 +23,7 @@ func (t *trial) impostor(frames ...[]byte) *bulkhead.Sandbox {
 	box := shared(t, "impostor", func(t *trial) *bulkhead.Sandbox {
 		config := t.engineConfig()
 		config.AssetsDir = t.folder()
-		for name, target := range map[string]string{"bulkhead-vmm": "bulkhead-vmm", "vmlinux": "vmlinux", "agent.erofs": assetProbeDisk} {
+		for name, target := range map[string]string{assets.VMM: assets.VMM, assets.Gateway: assets.Gateway, assets.Kernel: assets.Kernel, assets.Agent: assetProbeDisk} {
 			ensure(os.Symlink(t.asset(target), filepath.Join(config.AssetsDir, name)))
 		}
 		return must(t.open(config).Create(t.ctx, t.spec(bulkhead.Spec{Cold: true})))

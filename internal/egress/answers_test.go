@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"encoding/pem"
 	"os"
 	"strconv"
 	"strings"
@@ -35,8 +36,8 @@ func TestAGatewayGetsNoKeyAmongTheHostsRoots(t *testing.T) {
 	ca, err := authority.New()
 	require.NoError(t, err)
 	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(dir+"/both.pem", ca.Stored(), 0o600))
-	require.Contains(t, string(ca.Stored()), "PRIVATE KEY")
+	key := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: []byte("secret")})
+	require.NoError(t, os.WriteFile(dir+"/both.pem", append(key, ca.PEM()...), 0o600))
 	t.Setenv("SSL_CERT_FILE", os.DevNull)
 	t.Setenv("SSL_CERT_DIR", dir)
 	assert.Equal(t, string(ca.PEM()), string(hostRoots()))

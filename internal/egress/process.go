@@ -100,7 +100,7 @@ func (p *process) watch(log *os.File) {
 	exit, err := p.jail.Wait()
 	_ = p.conn.Close() // it cannot fail
 	if err == nil {
-		err = fmt.Errorf("the gateway %v", exit)
+		err = fmt.Errorf("the gateway: %v", exit)
 	}
 	if len(words) > 0 {
 		err = fmt.Errorf("%w: %s", err, protocol.Printable(string(words)))

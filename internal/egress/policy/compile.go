@@ -68,7 +68,7 @@ func (m *Matcher) add(clean Rule, deny bool) error {
 	if len(r.ports) == 0 {
 		r.ports = allPorts()
 		if !deny && !isAddress && r.Host != Public {
-			r.ports = []PortRange{{80, 80}, {443, 443}}
+			r.ports = []PortRange{{First: 80, Last: 80}, {First: 443, Last: 443}}
 		}
 	}
 	m.rules++

@@ -84,7 +84,7 @@ func TestNamesWildcardsAndDenyRules(t *testing.T) {
 	assert.False(t, m.Connect("example.org", 443).Allowed)
 	assert.False(t, m.Connect("a.example.com", 22).Allowed)
 	assert.Equal(t, Decision{Rule: "deny tls.example.com:80", Reason: "a deny rule covers it"}, m.Connect("tls.example.com", 80))
-	assert.Equal(t, []PortRange{{80, 80}, {443, 443}, {8443, 8443}}, m.NamePorts())
+	assert.Equal(t, []PortRange{{First: 80, Last: 80}, {First: 443, Last: 443}, {First: 8443, Last: 8443}}, m.NamePorts())
 	assert.Empty(t, m.Lookup("public").Flag)
 }
 
@@ -174,7 +174,7 @@ func TestTiersAgreeWithTheMatcher(t *testing.T) {
 					dst := at(addr, port)
 					i := slices.IndexFunc(tiers, func(tier Tier) bool {
 						return slices.ContainsFunc(tier.Spans, func(s Span) bool {
-							return s.Prefix.Contains(dst.addr) && (s.Protocol == "" || s.Protocol == protocol) && overlap(s.Ports, []PortRange{{port, port}})
+							return s.Prefix.Contains(dst.addr) && (s.Protocol == "" || s.Protocol == protocol) && overlap(s.Ports, []PortRange{{First: port, Last: port}})
 						})
 					})
 					require.Equal(t, m.Address(protocol, dst).Allowed, i >= 0 && tiers[i].Allow, "%s %s:%d", protocol, addr, port)

@@ -163,9 +163,9 @@ func parsePorts(s string) ([]PortRange, error) {
 		if err1 != nil || err2 != nil || first == 0 || last < first {
 			return nil, fmt.Errorf("bad port %s; ports run from 1 to 65535, as in :443, :80,443 or :8000-8099", quote(item))
 		}
-		ports = append(ports, PortRange{uint16(first), uint16(last)})
+		ports = append(ports, PortRange{First: uint16(first), Last: uint16(last)})
 	}
 	return ports, nil
 }
 
-func allPorts() []PortRange { return []PortRange{{1, 65535}} }
+func allPorts() []PortRange { return []PortRange{{First: 1, Last: 65535}} }
