@@ -59,7 +59,7 @@ func TestImportsPointDown(t *testing.T) {
 		for _, imported := range paths[1:] {
 			other, below := wingOf(imported)
 			if wing == "api" {
-				assert.NotContains(t, imported, ".", "api imports only the standard library")
+				assert.True(t, other == "api" || !strings.Contains(imported, "."), "api imports %s", imported)
 			}
 			if !strings.HasPrefix(imported, module) || forTests {
 				continue
@@ -84,7 +84,7 @@ func TestTheRootPackageIsAFacade(t *testing.T) {
 // A program pays for every package's init at each start, and an embedder for every import.
 func TestProgramsImportLittle(t *testing.T) {
 	// Package bpf assembles the seccomp filter.
-	perSandbox := `^(net|crypto/tls|regexp|text/template|runtime/cgo|testing|github\.com/[^b].*|golang\.org/x/([^sn]|net/[^b]).*)$`
+	perSandbox := `^(net|crypto/tls|regexp|text/template|log/slog|runtime/cgo|testing|github\.com/[^b].*|golang\.org/x/([^sn]|net/[^b]).*)$`
 	for path, heavy := range map[string]string{
 		"./cmd/bulkhead-vmm": perSandbox, "./cmd/bulkhead-guest": perSandbox,
 		// Nothing that runs as root has a server or a client of the network's.

@@ -1,16 +1,19 @@
 package bulkhead
 
-import "github.com/bulkhead-vm/bulkhead/api"
+import (
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
+)
 
-// Package api describes each of these. The daemon's client has the same ones.
+// Packages api and api/setup describe each of these.
 
 // What an engine and a sandbox are given.
 type (
-	Config            = api.Config
-	RemoteCredentials = api.RemoteCredentials
-	Upstream          = api.Upstream
-	Resolver          = api.Resolver
-	TrafficLimits     = api.TrafficLimits
+	Config            = setup.Config
+	RemoteCredentials = setup.RemoteCredentials
+	Upstream          = setup.Upstream
+	Resolver          = setup.Resolver
+	TrafficLimits     = setup.TrafficLimits
 	ImageLimits       = api.ImageLimits
 	Spec              = api.Spec
 	Limits            = api.Limits
@@ -48,7 +51,7 @@ type (
 )
 
 // DefaultStateDir is where an engine keeps its state unless told otherwise.
-const DefaultStateDir = api.DefaultStateDir
+const DefaultStateDir = setup.DefaultStateDir
 
 // The states.
 //

@@ -22,13 +22,13 @@ var (
 	ErrInUse error = &Code{"in-use", "in use"}
 	// ErrLimit means that a guest sent more, or has more open, than a stated limit allows.
 	ErrLimit error = &Code{"limit", "over the limit"}
-	// ErrUnresponsive means that a guest used up [Config.Timeout].
+	// ErrUnresponsive means that a guest used up Config.Timeout.
 	ErrUnresponsive error = &Code{"unresponsive", "no answer in time"}
 	// ErrWritableVolume means that a copy of the sandbox would be a second writer of its volume.
 	ErrWritableVolume error = &Code{"writable-volume", "a sandbox with a writable volume cannot be forked or snapshotted"}
-	// ErrNoRemote means that a call needs [Config.Remote].
+	// ErrNoRemote means that a call needs Config.Remote.
 	ErrNoRemote error = &Code{"no-remote", "no remote store is set"}
-	// ErrRemoteKey means that [Config.RemoteKeyFile] is missing, or is not that of the store's other hosts.
+	// ErrRemoteKey means that Config.RemoteKeyFile is missing, or is not that of the store's other hosts.
 	ErrRemoteKey error = &Code{"remote-key", "the remote store is encrypted under a key that this host lacks"}
 )
 

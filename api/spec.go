@@ -39,7 +39,7 @@ type Spec struct {
 	// CPUModel says which CPU features the guest is offered, and so where its snapshots
 	// can resume. "x86-64-v2", "x86-64-v3" and "x86-64-v4" resume on any host of the same
 	// vendor that has that level. "host" is all of this host's features, less those that
-	// updates and later CPUs are known to take away. The default is [Config.CPUModel],
+	// updates and later CPUs are known to take away. The default is Config.CPUModel,
 	// or else "host".
 	CPUModel string `json:"cpu_model,omitempty"`
 	// Memory is a whole number of MiB from 64 MiB to 512 GiB, in bytes. The

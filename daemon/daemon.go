@@ -24,6 +24,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
@@ -43,7 +44,7 @@ const (
 // Config sets up a [Server].
 type Config struct {
 	// Engine is made durable. Its Logger is the server's too.
-	Engine api.Config
+	Engine setup.Config
 	// Templates holds the roots that anyone may name. Only a root and a size are used.
 	Templates map[string]api.Spec
 	// Ceiling is the most that a key's sandboxes may reach, and what E2B's calls mean

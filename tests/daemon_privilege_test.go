@@ -92,7 +92,7 @@ func TestDaemonLeavesOnlyItsHelperAsRoot(t *testing.T) {
 		helper := child("bulkhead-helper")
 
 		t.Run("no root process holds a TCP or UDP socket", func(t *testing.T) {
-			assert.Contains(t, socketKinds(t, front), "TCP")
+			assert.Regexp(t, "TCP", socketKinds(t, front))
 			assert.Subset(t, socketKinds(t, child("bulkhead-gateway")), []string{"TCP", "UDP"})
 			for _, process := range append(strings.Fields(child("bulkhead-*")), front) {
 				assert.False(t, isRoot(t, process), process)

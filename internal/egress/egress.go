@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/link"
@@ -32,7 +33,7 @@ import (
 // Config is what all of an engine's networks share.
 type Config struct {
 	Host     Host
-	Upstream api.Upstream
+	Upstream setup.Upstream
 	Spares   int
 	// Timeout bounds each wait for the gateway.
 	Timeout time.Duration

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 )
@@ -15,7 +16,7 @@ import (
 const maxSpares = 256
 
 // WithDefaults checks c, and fills in what it leaves out.
-func WithDefaults(c api.Config) (_ api.Config, err error) {
+func WithDefaults(c setup.Config) (_ setup.Config, err error) {
 	if c.Spares > maxSpares {
 		return c, fmt.Errorf("%w number of spares %d: the limit is %d", api.ErrInvalid, c.Spares, maxSpares)
 	}
@@ -37,7 +38,7 @@ func WithDefaults(c api.Config) (_ api.Config, err error) {
 	if c.AssetsDir == "" {
 		c.AssetsDir = assets.DefaultDir()
 	}
-	c.StateDir = cmp.Or(c.StateDir, api.DefaultStateDir)
+	c.StateDir = cmp.Or(c.StateDir, setup.DefaultStateDir)
 	c.Spares = max(cmp.Or(c.Spares, 2), 0)
 	c.Timeout = cmp.Or(c.Timeout, time.Minute)
 	c.Logger = cmp.Or(c.Logger, slog.Default())

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/bootcache"
@@ -30,7 +31,7 @@ import (
 
 // Options sets up an [Engine]. Beyond Config, it has what an embedder cannot set.
 type Options struct {
-	api.Config
+	setup.Config
 	// Front, if set, has Open start the root helper and make this process that user, for
 	// good. The engine must be durable. Roots lists files that it must still be able to reach.
 	Front *account.User
@@ -48,7 +49,7 @@ type Options struct {
 
 // Engine makes and owns sandboxes. It is safe for concurrent use.
 type Engine struct {
-	config      api.Config
+	config      setup.Config
 	log         *slog.Logger
 	watch       func(*Sandbox, api.Notice)
 	events      *listener // for the sandboxes that have none of their own

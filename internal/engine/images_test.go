@@ -16,11 +16,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 )
 
 // imageEngine returns an Engine that has its image store and needs no KVM.
 func imageEngine(t *testing.T, limits api.ImageLimits) *Engine {
-	return newRig(t, func(c *api.Config) { c.ImageLimits = limits }).Engine
+	return newRig(t, func(c *setup.Config) { c.ImageLimits = limits }).Engine
 }
 
 func TestAnImageIsPulledOnFirstUseOnly(t *testing.T) {

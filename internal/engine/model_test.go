@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
 
@@ -324,7 +325,7 @@ func rounds(few int) int {
 }
 
 func TestRandomLivesWithFaultsMatchTheModel(t *testing.T) {
-	for name, configure := range map[string][]func(*api.Config){
+	for name, configure := range map[string][]func(*setup.Config){
 		"embedded": nil, "durable": {durable}, "durable with a remote store": {durable, remoteAt(t.TempDir())},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
@@ -36,8 +37,8 @@ func TestAPolicyIsStoredWholeAndSharesNothing(t *testing.T) {
 }
 
 func TestBadNetworkSettingsAreInvalid(t *testing.T) {
-	check := func(u api.Upstream) error {
-		_, err := WithDefaults(api.Config{Upstream: u})
+	check := func(u setup.Upstream) error {
+		_, err := WithDefaults(setup.Config{Upstream: u})
 		return err
 	}
 	_, allow := policy.ParseAllow(".example.com")
@@ -46,10 +47,10 @@ func TestBadNetworkSettingsAreInvalid(t *testing.T) {
 	_, secret := compilePolicy(&api.Policy{Secrets: []api.Secret{{Name: "TOKEN", Value: "hidden"}}})
 	for i, err := range []error{
 		allow, deny, file, secret,
-		check(api.Upstream{Proxy: "ftp://user:hidden@proxy.example.com"}),
-		check(api.Upstream{ProxyByName: true}),
-		check(api.Upstream{RootCAs: []byte("hidden")}),
-		check(api.Upstream{Limits: api.TrafficLimits{Requests: -1}}),
+		check(setup.Upstream{Proxy: "ftp://user:hidden@proxy.example.com"}),
+		check(setup.Upstream{ProxyByName: true}),
+		check(setup.Upstream{RootCAs: []byte("hidden")}),
+		check(setup.Upstream{Limits: setup.TrafficLimits{Requests: -1}}),
 	} {
 		require.ErrorIs(t, err, api.ErrInvalid, i)
 		assert.NotContains(t, err.Error(), "hidden")

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
 
@@ -50,7 +51,7 @@ func second[T any](_ T, err error) error { return err }
 func TestCallsThatRaceKeepToTheTableAndLeaveNothing(t *testing.T) {
 	t.Parallel()
 	const most = 5
-	r := newRig(t, durable, func(c *api.Config) { c.Spares, c.Idle, c.MaxSandboxes = 2, 200*time.Millisecond, most })
+	r := newRig(t, durable, func(c *setup.Config) { c.Spares, c.Idle, c.MaxSandboxes = 2, 200*time.Millisecond, most })
 	r.host.Inject(func(string) fake.Fault {
 		if rand.N(100) == 0 {
 			return 1 + rand.N[fake.Fault](2)
@@ -120,7 +121,7 @@ func TestEventsComeOneAtATimeFromForksToo(t *testing.T) {
 }
 
 func TestParallelCreatesFillTheHostExactly(t *testing.T) {
-	r := newRig(t, func(c *api.Config) { c.MaxSandboxes = 4 })
+	r := newRig(t, func(c *setup.Config) { c.MaxSandboxes = 4 })
 	parent := r.create()
 	// One fork runs, and the other is held up, while room is asked for.
 	var loads atomic.Int32

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
@@ -26,13 +27,13 @@ type rig struct {
 	*Engine
 	t      *testing.T
 	host   *fake.Host
-	config api.Config
+	config setup.Config
 
 	mu      sync.Mutex
 	notices map[string][]api.Notice // by sandbox
 }
 
-func newRig(t *testing.T, configure ...func(*api.Config)) *rig {
+func newRig(t *testing.T, configure ...func(*setup.Config)) *rig {
 	r := &rig{t: t, host: fake.New(t), notices: map[string][]api.Notice{}}
 	r.config = r.host.Config()
 	r.config.Notices = func(n api.Notice) {
@@ -51,10 +52,10 @@ func newRig(t *testing.T, configure ...func(*api.Config)) *rig {
 	return r
 }
 
-func durable(c *api.Config) { c.Durable = true }
+func durable(c *setup.Config) { c.Durable = true }
 
-func remoteAt(dir string) func(*api.Config) {
-	return func(c *api.Config) { c.Remote, c.RemoteKeyFile = dir+"/store", dir+"/key" }
+func remoteAt(dir string) func(*setup.Config) {
+	return func(c *setup.Config) { c.Remote, c.RemoteKeyFile = dir+"/store", dir+"/key" }
 }
 
 func (r *rig) open() error {

@@ -13,19 +13,20 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 func TestRemoteSettingsAreChecked(t *testing.T) {
-	for _, c := range []api.Config{
+	for _, c := range []setup.Config{
 		{Remote: "gs://bucket"},
-		{Remote: "s3://bucket?endpoint=http://127.0.0.1:1", RemoteCredentials: api.RemoteCredentials{AccessKey: "alone"}},
+		{Remote: "s3://bucket?endpoint=http://127.0.0.1:1", RemoteCredentials: setup.RemoteCredentials{AccessKey: "alone"}},
 	} {
 		c.StateDir = t.TempDir()
 		_, err := Open(Options{Config: c})
 		require.ErrorIs(t, err, api.ErrInvalid)
 	}
-	engine, err := Open(Options{Config: api.Config{StateDir: t.TempDir()}})
+	engine, err := Open(Options{Config: setup.Config{StateDir: t.TempDir()}})
 	require.NoError(t, err)
 	defer engine.Close()
 	require.ErrorIs(t, engine.CheckRemote(t.Context()), api.ErrNoRemote)
@@ -60,7 +61,7 @@ func TestCallsToASilentRemoteStoreCanBeCancelled(t *testing.T) {
 		<-request.Context().Done()
 	}))
 	defer silent.Close()
-	r := newRig(t, func(c *api.Config) { c.Remote, c.Timeout = "s3://bucket?region=r&endpoint="+silent.URL, time.Hour })
+	r := newRig(t, func(c *setup.Config) { c.Remote, c.Timeout = "s3://bucket?region=r&endpoint="+silent.URL, time.Hour })
 	box := r.create()
 	for name, call := range map[string]func(context.Context) error{
 		"check":   r.CheckRemote,

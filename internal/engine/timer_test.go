@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
 
@@ -51,7 +52,7 @@ func TestADeadlineThatPassesWithNoEngineIsActedOnByTheNext(t *testing.T) {
 }
 
 func TestAnIdleSandboxIsSuspendedAndItsNextUseWakesIt(t *testing.T) {
-	r := newRig(t, func(c *api.Config) { c.Idle = 20 * time.Millisecond })
+	r := newRig(t, func(c *setup.Config) { c.Idle = 20 * time.Millisecond })
 	box := r.create(withTimeout(time.Hour, false))
 	deadline := box.Info().Deadline
 	r.awaitStory(box.ID(), "created suspended:idle")
@@ -69,7 +70,7 @@ func TestAnIdleSandboxIsSuspendedAndItsNextUseWakesIt(t *testing.T) {
 }
 
 func TestWorkKeepsASandboxFromBeingIdle(t *testing.T) {
-	r := newRig(t, func(c *api.Config) { c.Idle = time.Hour })
+	r := newRig(t, func(c *setup.Config) { c.Idle = time.Hour })
 	idle, commanded, computing, used := r.create(), r.create(), r.create(), r.create()
 	r.run(commanded, "sleep")
 	done, err := used.Use(t.Context())
@@ -89,7 +90,7 @@ func TestWorkKeepsASandboxFromBeingIdle(t *testing.T) {
 }
 
 func TestMemoryPressureSuspendsAndRefuses(t *testing.T) {
-	r := newRig(t, func(c *api.Config) { c.Idle = time.Hour })
+	r := newRig(t, func(c *setup.Config) { c.Idle = time.Hour })
 	box := r.create()
 	r.host.SetMemoryShare(0.9)
 	r.awaitStory(box.ID(), "created suspended:memory pressure")

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -65,7 +66,7 @@ func FuzzAnswer(f *testing.F) {
 	f.Add(question("example.com", dnsmessage.TypeA))
 	f.Add(question("example.org", dnsmessage.TypeALL))
 	f.Add([]byte("\x00\x07\x00\x00\x00\x02\x00\x00\x00\x00\x00\x00\xc0\x0c"))
-	b := newWorld(f).boxWith(api.Upstream{Limits: api.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
+	b := newWorld(f).boxWith(setup.Upstream{Limits: setup.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
 	f.Fuzz(func(t *testing.T, query []byte) {
 		packed := b.answer(query)
 		if packed == nil {

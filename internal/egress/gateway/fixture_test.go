@@ -19,6 +19,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
@@ -156,14 +157,14 @@ func echoOn(l net.Listener, banner string) {
 	}()
 }
 
-func (w *world) realGateway(u api.Upstream) *Gateway {
+func (w *world) realGateway(u setup.Upstream) *Gateway {
 	u.Resolver, u.RootCAs = w, w.ca.PEM()
 	g, err := open(u, func() []byte { return nil })
 	require.NoError(w.t, err)
 	return g
 }
 
-func (w *world) gateway(u api.Upstream) *Gateway {
+func (w *world) gateway(u setup.Upstream) *Gateway {
 	g := w.realGateway(u)
 	g.dial, g.isHost = w.dial, func(a netip.Addr) bool { return a.String() == "11.0.0.99" }
 	return g
@@ -260,12 +261,12 @@ func (w *world) serveGuest(g *Gateway, listener net.Listener, packets PacketConn
 	return b
 }
 
-func (w *world) boxWith(u api.Upstream, file string) *box {
+func (w *world) boxWith(u setup.Upstream, file string) *box {
 	return w.boxOn(w.gateway(u), compile(w.t, file), names.Saved{})
 }
 
 func (w *world) box(file string, secrets ...api.Secret) *box {
-	return w.boxOn(w.gateway(api.Upstream{}), compile(w.t, file, secrets...), names.Saved{})
+	return w.boxOn(w.gateway(setup.Upstream{}), compile(w.t, file, secrets...), names.Saved{})
 }
 
 func (b *box) update(file string, secrets ...api.Secret) {

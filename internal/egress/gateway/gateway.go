@@ -18,7 +18,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/hostroute"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
@@ -27,11 +27,11 @@ var routerAddr = netip.MustParseAddr(netfilter.GatewayAddr)
 
 // Gateway holds what all of an engine's sandboxes share.
 type Gateway struct {
-	resolver    api.Resolver
+	resolver    setup.Resolver
 	roots       func() *x509.CertPool
 	proxy       *url.URL
 	proxyByName bool
-	limits      api.TrafficLimits
+	limits      setup.TrafficLimits
 
 	// Tests replace these, so as to send nothing and wait less.
 	dial         func(ctx context.Context, network, address string) (net.Conn, error)
@@ -40,7 +40,7 @@ type Gateway struct {
 }
 
 // Check returns what is wrong with u.
-func Check(u *api.Upstream) error {
+func Check(u *setup.Upstream) error {
 	proxy, err := parseProxy(u.Proxy)
 	switch {
 	case err != nil:
@@ -55,7 +55,7 @@ func Check(u *api.Upstream) error {
 }
 
 // open needs u's Resolver. hostRoots returns the host's own certificates, as PEM.
-func open(u api.Upstream, hostRoots func() []byte) (*Gateway, error) {
+func open(u setup.Upstream, hostRoots func() []byte) (*Gateway, error) {
 	if err := Check(&u); err != nil {
 		return nil, err
 	}

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/internal/testkit/nettest"
@@ -40,7 +41,7 @@ type lab struct {
 func newLab(t testing.TB) *lab {
 	l := &lab{world: newWorld(t), server: nettest.NewServer(t, serverAddr+"/24", hostAddr+"/24")}
 	l.fallback = serverAddr
-	l.Gateway = l.realGateway(api.Upstream{})
+	l.Gateway = l.realGateway(setup.Upstream{})
 	return l
 }
 

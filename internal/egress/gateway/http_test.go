@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 )
 
@@ -283,7 +284,7 @@ func TestWebSocketsWorkUnlessTheHostIsReadOnly(t *testing.T) {
 
 func TestOtherProtocolsOnAnInspectedPortFailWithTheRemedy(t *testing.T) {
 	w := newWorld(t)
-	g := w.gateway(api.Upstream{})
+	g := w.gateway(setup.Upstream{})
 	g.helloTimeout = time.Millisecond
 	b := w.boxOn(g, compile(t, "allow example.com:25,80,443"), names.Saved{})
 	for address, hello := range map[string]string{"example.com:80": "SSH-2.0-OpenSSH_9.2 Debian\r\n", "example.com:25": ""} {

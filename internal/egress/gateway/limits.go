@@ -7,6 +7,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
@@ -22,7 +23,7 @@ const (
 	helloTimeout = 10 * time.Second
 )
 
-func withDefaults(l api.TrafficLimits) (api.TrafficLimits, error) {
+func withDefaults(l setup.TrafficLimits) (setup.TrafficLimits, error) {
 	for field, fallback := range map[*int]int{
 		&l.Connections: 512, &l.Requests: 512, &l.HeaderBytes: 64 << 10,
 		&l.ConnectionsPerSecond: 2000, &l.RequestsPerSecond: 5000, &l.LookupsPerSecond: 5000,

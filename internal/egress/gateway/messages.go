@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
@@ -45,7 +46,7 @@ const (
 // Settings is how allowed traffic leaves the host.
 type Settings struct {
 	// Upstream has no Resolver. With AskEngine, that is the engine's.
-	Upstream  api.Upstream
+	Upstream  setup.Upstream
 	AskEngine bool
 }
 

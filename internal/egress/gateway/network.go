@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
@@ -49,7 +50,7 @@ type Network struct {
 	audit     audit
 	udp       udpFlows
 
-	limits                                               api.TrafficLimits
+	limits                                               setup.TrafficLimits
 	connections, upstreams, requests, datagrams, lookups quota
 	helloTimeout                                         time.Duration
 

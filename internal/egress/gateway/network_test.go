@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -117,7 +118,7 @@ func (b *box) sendUDP(fromPort uint16, to string) netfilter.Datagram {
 func TestUDPFlowsAreCheckedCappedAndRevoked(t *testing.T) {
 	w := newWorld(t)
 	w.echoUDP(sharedAddr + ":123")
-	b := w.boxWith(api.Upstream{Limits: api.TrafficLimits{Connections: 2}}, "allow udp://11.0.0.0/24:123")
+	b := w.boxWith(setup.Upstream{Limits: setup.TrafficLimits{Connections: 2}}, "allow udp://11.0.0.0/24:123")
 	for port := range uint16(5) {
 		assert.Equal(t, b.sendUDP(port+1, sharedAddr+":123"), <-b.fake.down)
 	}
@@ -214,8 +215,8 @@ func TestLimitsRefuseAtOnceAndSayWhich(t *testing.T) {
 	w := newWorld(t)
 	w.serve(duplex)
 	echoOn(w.listen(sharedAddr+":7"), "")
-	limited := func(l api.TrafficLimits) *box {
-		return w.boxWith(api.Upstream{Limits: l}, "allow example.com\nallow "+sharedAddr)
+	limited := func(l setup.TrafficLimits) *box {
+		return w.boxWith(setup.Upstream{Limits: l}, "allow example.com\nallow "+sharedAddr)
 	}
 	// The bound only ends a failing test: one a second is soon outrun.
 	soon := func(what string, refused func() bool) {
@@ -227,32 +228,32 @@ func TestLimitsRefuseAtOnceAndSayWhich(t *testing.T) {
 		t.Errorf("%s were never limited", what)
 	}
 
-	b := limited(api.TrafficLimits{Connections: 1})
+	b := limited(setup.TrafficLimits{Connections: 1})
 	echoed(t, b.dial(sharedAddr+":7"))
 	expectCut(t, b.dial(sharedAddr+":7"))
 	assert.Equal(t, "the sandbox is at its limit of 1 connections at once", b.await(api.EventConnect, false).Reason)
 
-	b = limited(api.TrafficLimits{Requests: 1})
+	b = limited(setup.TrafficLimits{Requests: 1})
 	stream(t, b.client(2), "https://example.com")
 	assert.Equal(t, http.StatusTooManyRequests, b.get("https://example.com").status)
 
-	b = limited(api.TrafficLimits{HeaderBytes: 1000})
+	b = limited(setup.TrafficLimits{HeaderBytes: 1000})
 	assert.Equal(t, 200, b.get("http://example.com", "Cookie", strings.Repeat("x", 800)).status)
 	assert.Equal(t, 431, b.get("http://example.com", "Cookie", strings.Repeat("x", 1001)).status)
 	assert.EqualValues(t, 1, b.Totals().Traffic.Denied[api.RuleLimit])
 
-	b = limited(api.TrafficLimits{RequestsPerSecond: 1})
+	b = limited(setup.TrafficLimits{RequestsPerSecond: 1})
 	soon("requests", func() bool { return b.get("http://example.com").status == http.StatusTooManyRequests })
-	b = limited(api.TrafficLimits{LookupsPerSecond: 1})
+	b = limited(setup.TrafficLimits{LookupsPerSecond: 1})
 	soon("lookups", func() bool { return !b.lookup("example.com").IsValid() })
-	b = limited(api.TrafficLimits{ConnectionsPerSecond: 1})
+	b = limited(setup.TrafficLimits{ConnectionsPerSecond: 1})
 	soon("connections", func() bool { b.dial(sharedAddr + ":7"); return b.Totals().Traffic.Denied[api.RuleLimit] > 0 })
 
-	require.ErrorContains(t, Check(&api.Upstream{Limits: api.TrafficLimits{Requests: -1}}), "out of range")
+	require.ErrorContains(t, Check(&setup.Upstream{Limits: setup.TrafficLimits{Requests: -1}}), "out of range")
 }
 
 func TestAFloodOfDenialsIsCountedAndHidesNothingAllowed(t *testing.T) {
-	b := newWorld(t).boxWith(api.Upstream{Limits: api.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
+	b := newWorld(t).boxWith(setup.Upstream{Limits: setup.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
 	const flood = 8000
 	for i := range flood {
 		b.lookup(fmt.Sprintf("n%d.example.org", i/2))

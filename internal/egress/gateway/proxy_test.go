@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 )
 
 // serveProxy runs a proxy that wants user:pass, and returns what it is asked.
@@ -64,7 +65,7 @@ func TestAnUpstreamProxyCarriesPublicTraffic(t *testing.T) {
 			w.resolve("mixed.example.com", sharedAddr, "10.0.0.5")
 			w.resolve("unknown.example.com")
 			asked := w.serveProxy(scheme)
-			b := w.boxWith(api.Upstream{Proxy: scheme + "://user:pass@proxy.example.com:3128", ProxyByName: byName}, file)
+			b := w.boxWith(setup.Upstream{Proxy: scheme + "://user:pass@proxy.example.com:3128", ProxyByName: byName}, file)
 
 			assert.Equal(t, "hello from www.example.com", b.get("https://www.example.com").body)
 			assert.Equal(t, "hello from www.example.com", b.get("http://www.example.com").body)
@@ -85,7 +86,7 @@ func TestAnUpstreamProxyCarriesPublicTraffic(t *testing.T) {
 func TestAProxysRefusalIsAuditedWithoutItsPassword(t *testing.T) {
 	w := newWorld(t)
 	w.serveProxy("http")
-	b := w.boxWith(api.Upstream{Proxy: "user:s3cret@proxy.example.com:3128"}, "allow example.com")
+	b := w.boxWith(setup.Upstream{Proxy: "user:s3cret@proxy.example.com:3128"}, "allow example.com")
 	assert.Equal(t, http.StatusBadGateway, b.get("https://example.com").status)
 	assert.Equal(t, "the upstream proxy did not connect: it answered 407 Proxy Authentication Required", b.await(api.EventError, false).Reason)
 	_, dials := w.seen()
@@ -93,7 +94,7 @@ func TestAProxysRefusalIsAuditedWithoutItsPassword(t *testing.T) {
 }
 
 func TestBadConfigIsRefused(t *testing.T) {
-	for _, c := range []api.Upstream{
+	for _, c := range []setup.Upstream{
 		{Proxy: "socks5://user:s3cret@proxy.example.com"},
 		{Proxy: "http://user:s3cret%zz@proxy.example.com"},
 		{Proxy: "http://user:12/s3cret@proxy.example.com"},

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
@@ -75,8 +76,8 @@ func New(t testing.TB) *Host {
 }
 
 // Config suits an engine on this host. It has no spares, and logs nothing.
-func (h *Host) Config() api.Config {
-	return api.Config{
+func (h *Host) Config() setup.Config {
+	return setup.Config{
 		StateDir: filepath.Join(h.Dir, "state"), AssetsDir: filepath.Join(h.Dir, "assets"),
 		Spares: -1, DiskReserve: -1, Logger: slog.New(slog.DiscardHandler),
 	}

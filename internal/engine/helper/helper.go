@@ -25,7 +25,7 @@ type Config struct {
 	// StateDir lies on the disk that [Limits] throttles.
 	StateDir string
 	IDs      jailer.IDRange
-	// These are as in [api.Config].
+	// These are as in [setup.Config].
 	CgroupParent                string
 	NoCgroups, NoCoreScheduling bool
 	MemoryLimit                 int64

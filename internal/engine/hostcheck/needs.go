@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/cgroups"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/jailer"
@@ -32,7 +33,7 @@ func failed(name, problem, remedy string) Finding {
 }
 
 // checkKVM asks KVM what it can give a guest.
-func checkKVM(c *api.Config, host Host) []Finding {
+func checkKVM(c *setup.Config, host Host) []Finding {
 	const name = "KVM's features"
 	device, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
 	if err != nil {
@@ -51,7 +52,7 @@ func checkKVM(c *api.Config, host Host) []Finding {
 	return append(checks, MissingShortcuts(preFault != 0)...)
 }
 
-func checkGuestCPU(c *api.Config, system *kvm.System) Finding {
+func checkGuestCPU(c *setup.Config, system *kvm.System) Finding {
 	const name = "guest CPU"
 	offered := slices.DeleteFunc(vmm.Models(), func(m vmm.Model) bool {
 		_, err := vmm.OfferedCPU(system, m)
@@ -65,7 +66,7 @@ func checkGuestCPU(c *api.Config, system *kvm.System) Finding {
 	return Finding{Name: name, Detail: fmt.Sprintf("%s, of %s; features: %s", model, offered, strings.Join(cpu.Features(), " "))}
 }
 
-func checkVirtualization(*api.Config) Finding {
+func checkVirtualization(*setup.Config) Finding {
 	const name = "KVM"
 	if !hasVirtualization() {
 		return failed(name, "its CPU offers neither Intel VT-x nor AMD-V, so no KVM here can boot the guest", useEmulator)
@@ -89,14 +90,14 @@ func hasVirtualization() bool {
 	return strings.Contains(flags+" ", " vmx ") || strings.Contains(flags+" ", " svm ")
 }
 
-func checkPrivilege(*api.Config) Finding {
+func checkPrivilege(*setup.Config) Finding {
 	if os.Geteuid() != 0 {
 		return failed("root", "only root can build a jail", "run as root, such as with sudo")
 	}
 	return Finding{Name: "root"}
 }
 
-func checkHostKernel(*api.Config) Finding {
+func checkHostKernel(*setup.Config) Finding {
 	const name = "host kernel"
 	if missing := MissingCalls(); missing != nil {
 		return failed(name, "its kernel lacks or refuses "+strings.Join(missing, " and "), newerKernel+"; in a container, turn off its seccomp profile")
@@ -105,7 +106,7 @@ func checkHostKernel(*api.Config) Finding {
 }
 
 // checkNetwork makes a namespace, as a sandbox with a policy would.
-func checkNetwork(*api.Config) Finding {
+func checkNetwork(*setup.Config) Finding {
 	const name = "networking"
 	if os.Geteuid() != 0 {
 		return Finding{Name: name} // checkPrivilege has said all that can be known
@@ -123,7 +124,7 @@ func checkNetwork(*api.Config) Finding {
 	return failed(name, err.Error(), remedy+"; only sandboxes with a policy need this")
 }
 
-func checkCgroups(c *api.Config) Finding {
+func checkCgroups(c *setup.Config) Finding {
 	const name = "cgroups"
 	if c.NoCgroups {
 		return Finding{Name: name}
@@ -141,7 +142,7 @@ func checkCgroups(c *api.Config) Finding {
 	return Finding{Name: name, Detail: filepath.Dir(parent.Path("any"))}
 }
 
-func checkPrograms(c *api.Config) Finding {
+func checkPrograms(c *setup.Config) Finding {
 	const name = "Bulkhead's files"
 	for _, asset := range []string{assets.VMM, assets.Gateway, assets.Agent} {
 		if _, err := os.Stat(filepath.Join(c.AssetsDir, asset)); err != nil {
@@ -151,7 +152,7 @@ func checkPrograms(c *api.Config) Finding {
 	return Finding{Name: name}
 }
 
-func checkGuestKernel(c *api.Config) Finding {
+func checkGuestKernel(c *setup.Config) Finding {
 	const name = "guest kernel"
 	if _, err := os.Stat(filepath.Join(c.AssetsDir, assets.Kernel)); err != nil {
 		return failed(name, err.Error(), "run \"bulkhead setup\"")
@@ -165,10 +166,10 @@ func Failed(findings []Finding) bool {
 }
 
 // Survey describes the host, and says what it lacks for an engine with this Config.
-func Survey(c *api.Config) []Finding {
+func Survey(c *setup.Config) []Finding {
 	host := Host{Root: os.DirFS("/")}
 	findings := host.Describe()
-	for _, check := range []func(*api.Config) Finding{
+	for _, check := range []func(*setup.Config) Finding{
 		checkVirtualization, checkPrivilege, checkHostKernel, checkCgroups, checkNetwork, checkPrograms, checkGuestKernel,
 	} {
 		findings = append(findings, check(c))
@@ -185,8 +186,8 @@ func Survey(c *api.Config) []Finding {
 
 // Fit makes the checks that are quick, and returns [api.ErrHost] for the first that fails.
 func Fit(assetsDir string) error {
-	for _, check := range []func(*api.Config) Finding{checkVirtualization, checkPrivilege, checkHostKernel, checkPrograms} {
-		if found := check(&api.Config{AssetsDir: assetsDir}); found.Problem != "" {
+	for _, check := range []func(*setup.Config) Finding{checkVirtualization, checkPrivilege, checkHostKernel, checkPrograms} {
+		if found := check(&setup.Config{AssetsDir: assetsDir}); found.Problem != "" {
 			return fmt.Errorf("%w: %s; %s", api.ErrHost, found.Problem, found.Remedy)
 		}
 	}

@@ -1,10 +1,16 @@
-package api
+// Package setup holds an engine's settings. Package bulkhead has aliases of them.
+//
+// They are apart from package api so that the VMM and the agent, which start once for each
+// sandbox, need not import what these do.
+package setup
 
 import (
 	"context"
 	"log/slog"
 	"net/netip"
 	"time"
+
+	"github.com/bulkhead-vm/bulkhead/api"
 )
 
 // DefaultStateDir is where an engine keeps its state unless told otherwise.
@@ -36,7 +42,7 @@ type Config struct {
 	// DiskReserve is the free space in StateDir below which no sandbox, volume or image is
 	// added. The default is a twentieth of the file system, up to 4 GiB. A negative number means none.
 	DiskReserve int64
-	// CPUModel is the default for [Spec.CPUModel].
+	// CPUModel is the default for [api.Spec.CPUModel].
 	CPUModel string
 	// FirstID and IDs give the range of user and group ids for jails, the gateway's among them. No account
 	// or file on the host should have one. The default is 65,536 from 1,900,000,000.
@@ -54,18 +60,18 @@ type Config struct {
 	// network. A sandbox's disk outlives its VMM and the host too, for a restart.
 	// A state folder has one durable engine at a time.
 	Durable bool
-	// Events is for the sandboxes that have no [Spec.Events], such as those that
+	// Events is for the sandboxes that have no [api.Spec.Events], such as those that
 	// were adopted. It gets their events one at a time.
-	Events func(Event)
+	Events func(api.Event)
 	// Notices hears of every change in every sandbox's life, in order and one at a time. It
 	// must return promptly, and must not call a sandbox or the engine.
-	Notices func(Notice)
+	Notices func(api.Notice)
 
 	// Idle is how long a sandbox goes unused before it is suspended, until its next use. It
 	// also has the idlest suspended while memory is short. The default is never to do either.
 	Idle time.Duration
 	// MaxSandboxes and MaxMemory bound the sandboxes that are running or paused, and their
-	// guests' memory in all. Past either, a start gets [ErrFull]. Zero is no bound.
+	// guests' memory in all. Past either, a start gets [api.ErrFull]. Zero is no bound.
 	MaxSandboxes, MaxMemory int64
 
 	// Remote is where suspended sandboxes go, so that any host can resume them: a
@@ -79,7 +85,7 @@ type Config struct {
 	RemoteCredentials RemoteCredentials
 
 	// ImageLimits bounds pulls and imports.
-	ImageLimits ImageLimits
+	ImageLimits api.ImageLimits
 	// Upstream says how allowed traffic leaves the host.
 	Upstream Upstream
 	// Logger hears of failures that no call can return, such as a device's or a
@@ -104,7 +110,7 @@ type Upstream struct {
 	// ProxyByName gives the proxy names where it would get checked addresses. The
 	// proxy must then keep those names out of private ranges itself.
 	ProxyByName bool
-	// Limits caps each sandbox's traffic. For bytes and packets, see [Limits].
+	// Limits caps each sandbox's traffic. For bytes and packets, see [api.Limits].
 	Limits TrafficLimits
 }
 
@@ -125,16 +131,4 @@ type TrafficLimits struct {
 	HeaderBytes int
 	// The defaults are 2,000 connections, 5,000 requests and 5,000 DNS queries.
 	ConnectionsPerSecond, RequestsPerSecond, LookupsPerSecond int
-}
-
-// Check is one line of a report on a host.
-type Check struct {
-	Name string `json:"name"`
-	// Detail says what was found. It holds no secret.
-	Detail string `json:"detail,omitempty"`
-	// Problem is what stops sandboxes from running, and Warning what makes them
-	// slower or less safe. With either, Remedy says what to do.
-	Problem string `json:"problem,omitempty"`
-	Warning string `json:"warning,omitempty"`
-	Remedy  string `json:"remedy,omitempty"`
 }
