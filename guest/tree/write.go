@@ -3,10 +3,12 @@ package tree
 import (
 	"errors"
 	"io"
+	"io/fs"
 	"math/rand/v2"
 	"os"
 	"path"
 	"strconv"
+	"syscall"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
@@ -136,6 +138,9 @@ func (u *unpacker) replace(name string, create func(folder *openFolder, temporar
 	temporary := ".bulkhead-" + strconv.FormatUint(rand.Uint64(), 36)
 	if err = create(folder, temporary); err == nil {
 		err = folder.root.Rename(temporary, path.Base(name))
+		if errors.Is(err, fs.ErrExist) {
+			err = syscall.EISDIR // which is all that a rename does not replace
+		}
 	}
 	if err != nil {
 		_ = folder.root.Remove(temporary) // it may not have been made
