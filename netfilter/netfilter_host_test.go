@@ -258,9 +258,14 @@ func TestHostApplySucceedsWhenItsAcknowledgementsAreLost(t *testing.T) {
 	f.refused("192.0.2.1:9999")
 }
 
-func TestHostNothingPassesWithoutTheOwner(t *testing.T) {
+func TestHostNothingPassesWhileTheSocketsAreClosed(t *testing.T) {
 	f := setUp(t, allow("0.0.0.0/0", TCP, 1, 65535))
 	f.connect("192.0.2.1:80")
+	f.stopListening()
+	f.refused("192.0.2.1:80")
+	f.listen()
+	f.connect("192.0.2.1:80")
+	f.stopListening()
 	require.NoError(t, f.Close())
 	f.refused("192.0.2.1:80")
 	assert.ErrorIs(t, f.Apply(), net.ErrClosed)

@@ -181,11 +181,12 @@ func TestRootConvertsAnImageAsAnotherUser(t *testing.T) {
 	require.NoError(t, err)
 	cmd.Stderr = os.Stderr
 	require.NoError(t, cmd.Start())
+	archive := tar.NewWriter(stdin)
+	require.NoError(t, archive.WriteHeader(&tar.Header{Name: "file", Mode: 0o644}))
 	awaitHost(t, func() bool {
 		converters := programsNamed(t, "bulkhead-image")
 		return len(converters) == 1 && !isRoot(t, converters[0])
 	})
-	archive := tar.NewWriter(stdin)
-	require.NoError(t, errors.Join(archive.WriteHeader(&tar.Header{Name: "file", Mode: 0o644}), archive.Close(), stdin.Close()))
+	require.NoError(t, errors.Join(archive.Close(), stdin.Close()))
 	require.NoError(t, cmd.Wait())
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -73,9 +74,19 @@ func TestRestartIsTheWayOutOfAnotherCPU(t *testing.T) {
 	require.Equal(t, "kept", snapRead(t, box, "file"))
 }
 
+// noticesOf returns a listener for an engine, and the notices of the given kinds that it hears.
+func noticesOf(kinds ...bulkhead.NoticeKind) (func(bulkhead.Notice), <-chan bulkhead.Notice) {
+	heard := make(chan bulkhead.Notice, 64)
+	return func(n bulkhead.Notice) {
+		if slices.Contains(kinds, n.Kind) {
+			heard <- n
+		}
+	}, heard
+}
+
 func TestAPassingErrorOnlyPutsOffAnAdoption(t *testing.T) {
-	adopted := make(chan bulkhead.Notice, 1)
-	h := newDurableHost(t, bulkhead.Config{Notices: func(n bulkhead.Notice) { adopted <- n }})
+	listener, adopted := noticesOf(bulkhead.NoticeAdopted)
+	h := newDurableHost(t, bulkhead.Config{Notices: listener})
 	box := create(t, h.engine, bulkhead.Spec{Labels: h.labels()})
 	id, pid := box.ID(), box.Info().PID
 	doors, _ := filepath.Glob(durableDir(t, id) + "/*.sock")
@@ -89,7 +100,7 @@ func TestAPassingErrorOnlyPutsOffAnAdoption(t *testing.T) {
 	require.Equal(t, []int{pid}, h.processes())
 
 	require.NoError(t, os.Rename(doors[0]+".aside", doors[0]))
-	require.Equal(t, bulkhead.Notice{Sandbox: id, Kind: bulkhead.NoticeAdopted}, <-adopted)
+	require.Equal(t, id, (<-adopted).Sandbox)
 	require.Equal(t, "alive", sh(t, h.box(t, id, bulkhead.Running), "echo alive"))
 }
 
@@ -147,8 +158,9 @@ func TestSandboxesFollowTheirStateFolderToAnotherDisk(t *testing.T) {
 }
 
 func TestAGuestWaitsForRoomOnTheHostAndGivesItBack(t *testing.T) {
-	ctx, dir, notices := t.Context(), smallDisk(t, "128m"), make(chan bulkhead.NoticeKind, 64)
-	engine := open(t, bulkhead.Config{StateDir: dir, Notices: func(n bulkhead.Notice) { notices <- n.Kind }})
+	ctx, dir := t.Context(), smallDisk(t, "128m")
+	listener, notices := noticesOf(bulkhead.NoticeHeld, bulkhead.NoticeReleased)
+	engine := open(t, bulkhead.Config{StateDir: dir, Notices: listener})
 	box := create(t, engine, bulkhead.Spec{Cold: true, Disk: 64 * mib})
 	empty := fillDisk(t, dir)
 	_, err := engine.Create(ctx, bulkhead.Spec{})
@@ -158,11 +170,11 @@ func TestAGuestWaitsForRoomOnTheHostAndGivesItBack(t *testing.T) {
 	snapWrite(t, box, "file", data)
 	synced := box.Command(ctx, "sync")
 	require.NoError(t, synced.Start())
-	require.Equal(t, bulkhead.NoticeHeld, <-notices)
+	require.Equal(t, bulkhead.NoticeHeld, (<-notices).Kind)
 	assert.True(t, box.Info().Held)
 	empty()
 	require.NoError(t, synced.Wait())
-	require.Equal(t, bulkhead.NoticeReleased, <-notices)
+	require.Equal(t, bulkhead.NoticeReleased, (<-notices).Kind)
 	sh(t, box, snapFromDisk)
 	require.True(t, data == snapRead(t, box, "file"))
 
