@@ -7,48 +7,110 @@ import (
 
 // Packages api and api/setup describe each of these.
 
-// What an engine and a sandbox are given.
-type (
-	Config            = setup.Config
-	RemoteCredentials = setup.RemoteCredentials
-	Upstream          = setup.Upstream
-	Resolver          = setup.Resolver
-	TrafficLimits     = setup.TrafficLimits
-	ImageLimits       = api.ImageLimits
-	Spec              = api.Spec
-	Limits            = api.Limits
-	Mount             = api.Mount
-	Checkpoints       = api.Checkpoints
-	Policy            = api.Policy
-	Rule              = api.Rule
-	PortRange         = api.PortRange
-	Secret            = api.Secret
-	SnapshotOptions   = api.SnapshotOptions
-	ForkOptions       = api.ForkOptions
-	CopyLimits        = api.CopyLimits
-	TerminalSize      = api.TerminalSize
-)
+// Config sets up an engine.
+type Config = setup.Config
 
-// What they give back.
-type (
-	Info          = api.Info
-	State         = api.State
-	Usage         = api.Usage
-	GuestUsage    = api.GuestUsage
-	Device        = api.Device
-	Snapshot      = api.Snapshot
-	Volume        = api.Volume
-	ImageInfo     = api.ImageInfo
-	ImageProgress = api.ImageProgress
-	ExitError     = api.ExitError
-	Check         = api.Check
-	Notice        = api.Notice
-	NoticeKind    = api.NoticeKind
-	Event         = api.Event
-	EventKind     = api.EventKind
-	Denial        = api.Denial
-	Traffic       = api.Traffic
-)
+// RemoteCredentials are the keys to an S3 store.
+type RemoteCredentials = setup.RemoteCredentials
+
+// Upstream says how allowed traffic leaves the host.
+type Upstream = setup.Upstream
+
+// Resolver finds a name's addresses.
+type Resolver = setup.Resolver
+
+// TrafficLimits caps what one sandbox can ask of the engine's gateway.
+type TrafficLimits = setup.TrafficLimits
+
+// ImageLimits bounds what one image may cost to pull or import.
+type ImageLimits = api.ImageLimits
+
+// Spec describes a sandbox.
+type Spec = api.Spec
+
+// Limits bounds what a sandbox takes from its neighbours.
+type Limits = api.Limits
+
+// Mount puts a volume in a sandbox.
+type Mount = api.Mount
+
+// Checkpoints is a rule for rolling snapshots.
+type Checkpoints = api.Checkpoints
+
+// Policy says what a sandbox may reach.
+type Policy = api.Policy
+
+// Rule describes some traffic.
+type Rule = api.Rule
+
+// PortRange is the ports from First to Last.
+type PortRange = api.PortRange
+
+// Secret is a value that the gateway adds to the headers of TLS requests, wherever it finds the placeholder that the guest holds.
+type Secret = api.Secret
+
+// SnapshotOptions describes a snapshot to take.
+type SnapshotOptions = api.SnapshotOptions
+
+// ForkOptions describes forks to make.
+type ForkOptions = api.ForkOptions
+
+// CopyLimits bounds what a copy out takes from a guest.
+type CopyLimits = api.CopyLimits
+
+// TerminalSize is the size of a terminal.
+type TerminalSize = api.TerminalSize
+
+// Info describes a sandbox.
+type Info = api.Info
+
+// State is where a sandbox is in its life.
+type State = api.State
+
+// Usage is what a sandbox takes from the host, as its cgroup counts it since it was last created, resumed from suspension or rolled back.
+type Usage = api.Usage
+
+// GuestUsage is what a guest says of its own memory and writable disk, in bytes.
+type GuestUsage = api.GuestUsage
+
+// Device holds the counters of one of a sandbox's devices.
+type Device = api.Device
+
+// Snapshot describes a stored copy of a sandbox: its memory, vCPUs, devices and disk.
+type Snapshot = api.Snapshot
+
+// Volume is a disk that outlives the sandboxes that mount it.
+type Volume = api.Volume
+
+// ImageInfo describes a stored image.
+type ImageInfo = api.ImageInfo
+
+// ImageProgress says how far a pull or an import has come.
+type ImageProgress = api.ImageProgress
+
+// ExitError says that a command ran and failed.
+type ExitError = api.ExitError
+
+// Check is one line of a report on a host.
+type Check = api.Check
+
+// Notice is a change in a sandbox's life.
+type Notice = api.Notice
+
+// NoticeKind says what happened.
+type NoticeKind = api.NoticeKind
+
+// Event is one record of the network's audit.
+type Event = api.Event
+
+// EventKind says what an Event is about.
+type EventKind = api.EventKind
+
+// Denial is something that was denied, however many times.
+type Denial = api.Denial
+
+// Traffic is the totals of a sandbox's network.
+type Traffic = api.Traffic
 
 // DefaultStateDir is where an engine keeps its state unless told otherwise.
 const DefaultStateDir = setup.DefaultStateDir

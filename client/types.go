@@ -3,23 +3,51 @@ package client
 import "github.com/bulkhead-vm/bulkhead/api"
 
 // These are package bulkhead's too. Package api describes each, and has the errors.
-type (
-	Spec         = api.Spec
-	Limits       = api.Limits
-	Mount        = api.Mount
-	Policy       = api.Policy
-	Rule         = api.Rule
-	PortRange    = api.PortRange
-	Secret       = api.Secret
-	CopyLimits   = api.CopyLimits
-	TerminalSize = api.TerminalSize
-	State        = api.State
-	Device       = api.Device
-	Snapshot     = api.Snapshot
-	Volume       = api.Volume
-	ImageInfo    = api.ImageInfo
-	ExitError    = api.ExitError
-)
+
+// Spec describes a sandbox.
+type Spec = api.Spec
+
+// Limits bounds what a sandbox takes from its neighbours.
+type Limits = api.Limits
+
+// Mount puts a volume in a sandbox.
+type Mount = api.Mount
+
+// Policy says what a sandbox may reach.
+type Policy = api.Policy
+
+// Rule describes some traffic.
+type Rule = api.Rule
+
+// PortRange is the ports from First to Last.
+type PortRange = api.PortRange
+
+// Secret is a value that the gateway adds to the headers of TLS requests, wherever it finds the placeholder that the guest holds.
+type Secret = api.Secret
+
+// CopyLimits bounds what a copy out takes from a guest.
+type CopyLimits = api.CopyLimits
+
+// TerminalSize is the size of a terminal.
+type TerminalSize = api.TerminalSize
+
+// State is where a sandbox is in its life.
+type State = api.State
+
+// Device holds the counters of one of a sandbox's devices.
+type Device = api.Device
+
+// Snapshot describes a stored copy of a sandbox: its memory, vCPUs, devices and disk.
+type Snapshot = api.Snapshot
+
+// Volume is a disk that outlives the sandboxes that mount it.
+type Volume = api.Volume
+
+// ImageInfo describes a stored image.
+type ImageInfo = api.ImageInfo
+
+// ExitError says that a command ran and failed.
+type ExitError = api.ExitError
 
 // Sandbox describes a sandbox.
 type Sandbox struct {

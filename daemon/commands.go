@@ -90,7 +90,7 @@ func newInput(c *call, request *protocol.Conn, lost func()) *input {
 
 func (in *input) Read(p []byte) (int, error) {
 	n, err := in.read(p)
-	if err == nil || err == io.EOF {
+	if err == nil || errors.Is(err, io.EOF) {
 		return n, err
 	}
 	// A client that goes has detached, which must come before any end of the input.

@@ -104,9 +104,9 @@ func (m *model) allowForFault(b *modelBox, name string, to api.State) {
 	if v := m.vmmOf(b.Sandbox); slices.Contains(alive, b.State()) && (v == nil || v.Dying()) {
 		require.NoError(m.t, b.Await(m.t.Context(), func(s api.State) bool { return s == api.Ended }))
 	}
-	switch now := b.State(); {
-	case now == b.state:
-	case now == api.Ended:
+	switch now := b.State(); now {
+	case b.state:
+	case api.Ended:
 		// A refusal ends a guest only if that has lost its memory already, or would run with another's randomness.
 		crashed, thawing := strings.HasSuffix(fault, fmt.Sprint(fake.Crash)), b.state == api.Suspended && strings.Contains(fault, "agent.thaw")
 		require.True(m.t, crashed || name == "restart" || thawing, "it has ended: %v", b.Err())

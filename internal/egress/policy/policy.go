@@ -39,10 +39,12 @@ const WebSocket = "WEBSOCKET"
 // ErrInvalid is wrapped by every error about a rule or a policy.
 var ErrInvalid = fmt.Errorf("%w network policy", api.ErrInvalid)
 
-// These are spelt without the package here.
 type (
-	Policy    = api.Policy
-	Rule      = api.Rule
+	// Policy is [api.Policy].
+	Policy = api.Policy
+	// Rule is [api.Rule].
+	Rule = api.Rule
+	// PortRange is [api.PortRange].
 	PortRange = api.PortRange
 )
 

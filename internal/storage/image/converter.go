@@ -15,10 +15,10 @@ import (
 	"github.com/bulkhead-vm/bulkhead/jailer"
 )
 
-const (
-	runOrder calls.Method[order, Info] = "convert"
-	callsFD                            = 3
-)
+const runOrder calls.Method[order, Info] = "convert"
+
+// callsFD is the descriptor on which a converter talks to its store.
+const callsFD = 3
 
 // passedOn is all that a converter gets of the environment.
 var passedOn = []string{"HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "https_proxy", "http_proxy", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"}
