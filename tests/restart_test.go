@@ -92,14 +92,15 @@ func TestAPassingErrorOnlyPutsOffAnAdoption(t *testing.T) {
 	doors, _ := filepath.Glob(durableDir(t, id) + "/*.sock")
 	require.NoError(t, h.engine.Close())
 	// A loop of links gives an error that says nothing of the VMM.
-	require.NoError(t, os.Rename(doors[0], doors[0]+".aside"))
+	aside := "/run/" + id + ".aside" // an engine dismisses a VMM at any door in its folder that no record names
+	require.NoError(t, os.Rename(doors[0], aside))
 	require.NoError(t, os.Symlink(doors[0], doors[0]))
 	h.reopen()
 	_, err := h.engine.Sandbox(id)
 	require.ErrorIs(t, err, bulkhead.ErrInUse)
 	require.Equal(t, []int{pid}, h.processes())
 
-	require.NoError(t, os.Rename(doors[0]+".aside", doors[0]))
+	require.NoError(t, os.Rename(aside, doors[0]))
 	require.Equal(t, id, (<-adopted).Sandbox)
 	require.Equal(t, "alive", sh(t, h.box(t, id, bulkhead.Running), "echo alive"))
 }

@@ -103,7 +103,9 @@ func TestWhatTheFirstReleaseStoredOpensWhole(t *testing.T) {
 		new exec $(</scratch/live) -- cat /dev/shm/mark
 		new exec $(new fork $(</scratch/live)) -- cat /dev/shm/mark
 		new stats $(</scratch/live) 2>&1 || true
-		BULKHEAD_ASSETS=$BULKHEAD_RELEASED/lib/bulkhead new run true 2>&1 || true
+		cp -r "$BULKHEAD_BUILT"/lib/bulkhead /dev/shm/mixed
+		cp "$BULKHEAD_RELEASED"/lib/bulkhead/bulkhead-vmm /dev/shm/mixed
+		BULKHEAD_ASSETS=/dev/shm/mixed new run true 2>&1 || true
 		stop`)
 	require.Len(t, got, 4)
 	assert.Equal(t, []string{"live", "live"}, got[:2], "a VMM of that release is adopted")
@@ -128,7 +130,7 @@ func TestTheFirstReleasesCommandsWorkUnchanged(t *testing.T) {
 		cd /scratch
 		bulkhead run -- uname -s
 		echo 'echo job' | bulkhead run --timeout 5m --memory 1G -u nobody -- sh
-		mkdir -p src rootfs; echo source >src/file
+		mkdir -p src rootfs; echo source | tee src/file >rootfs/file
 		(cd src; bulkhead run --copy .:/src -w /src --output /src/out:out -- sh -c 'mkdir out; cp file out/'; cat out/file)
 		bulkhead run --save ready -- sh -c 'echo saved >/mark'
 		bulkhead run --from ready -- cat /mark
@@ -166,6 +168,6 @@ func TestTheFirstReleasesCommandsWorkUnchanged(t *testing.T) {
 		return machine{t, m.disk + tree}.boot("", `PATH=$`+tree+`/bin:$PATH`+manual)
 	}
 	want := said("BULKHEAD_RELEASED")
-	require.Len(t, want, 19)
+	require.Len(t, want, 18)
 	assert.Equal(t, want, said("BULKHEAD_BUILT"))
 }
