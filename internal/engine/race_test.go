@@ -120,6 +120,29 @@ func TestEventsComeOneAtATimeFromForksToo(t *testing.T) {
 	assert.Equal(t, want, heard)
 }
 
+func TestNoticesOfManySandboxesComeOneAtATime(t *testing.T) {
+	var inside, overlaps, heard atomic.Int32
+	r := newRig(t, func(c *setup.Config) {
+		c.Notices = func(api.Notice) {
+			overlaps.Add(inside.Add(1) - 1)
+			defer inside.Add(-1)
+			heard.Add(1)
+			time.Sleep(time.Millisecond)
+		}
+	})
+	var callers sync.WaitGroup
+	for _, box := range []*Sandbox{r.create(), r.create(), r.create(), r.create()} {
+		callers.Go(func() {
+			for range 10 {
+				assert.NoError(t, errors.Join(box.Pause(t.Context()), box.Resume(t.Context())))
+			}
+		})
+	}
+	callers.Wait()
+	assert.Zero(t, overlaps.Load())
+	assert.EqualValues(t, 4*(1+2*10), heard.Load())
+}
+
 func TestParallelCreatesFillTheHostExactly(t *testing.T) {
 	r := newRig(t, func(c *setup.Config) { c.MaxSandboxes = 4 })
 	parent := r.create()
