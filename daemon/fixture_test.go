@@ -53,7 +53,7 @@ func newFixture(t testing.TB, configure ...func(*Config)) *fixture {
 }
 
 func (f *fixture) start(config Config) {
-	s, err := open(config, engine.Options{Jails: f.host, Network: f.host, LiveRoot: f.host.LiveRoot()})
+	s, err := open(config, engine.Options{Jails: f.host, Network: f.host, LiveRoot: f.host.LiveRoot(), GatewayRetry: time.Millisecond})
 	require.NoError(f.t, err)
 	unix, err := ListenUnix(f.socket)
 	require.NoError(f.t, err)

@@ -37,7 +37,9 @@ type Config struct {
 	Spares   int
 	// Timeout bounds each wait for the gateway.
 	Timeout time.Duration
-	Logger  *slog.Logger
+	// LastRetry, if set, is the longest wait before a gateway is started again.
+	LastRetry time.Duration
+	Logger    *slog.Logger
 }
 
 // Host does what needs root. It is the root helper, or a fake.

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -173,7 +174,7 @@ func (e *Egress) retry(delay *time.Duration, complaint string, step func() error
 			return false
 		case <-time.After(*delay):
 		}
-		*delay = min(*delay*2, lastRetry)
+		*delay = min(*delay*2, cmp.Or(e.config.LastRetry, lastRetry))
 		err := step()
 		if err == nil {
 			return true

@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -45,6 +46,8 @@ type Options struct {
 	Jails    helper.Jails
 	Network  egress.Host
 	LiveRoot string
+	// GatewayRetry is [egress.Config.LastRetry], for a fake gateway that is killed all the time.
+	GatewayRetry time.Duration
 }
 
 // Engine makes and owns sandboxes. It is safe for concurrent use.

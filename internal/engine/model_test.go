@@ -326,7 +326,7 @@ func rounds(few int) int {
 
 func TestRandomLivesWithFaultsMatchTheModel(t *testing.T) {
 	for name, configure := range map[string][]func(*setup.Config){
-		"embedded": nil, "durable": {durable}, "durable with a remote store": {durable, remoteAt(t.TempDir())},
+		"embedded": nil, "durable": {durable}, "durable with a remote store": {durable, ownRemote},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

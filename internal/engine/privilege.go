@@ -36,7 +36,9 @@ func (e *Engine) openHelper(o *Options) (err error) {
 
 	e.jails = cmp.Or[helper.Jails](o.Jails, e.helper)
 	network := cmp.Or[egress.Host](o.Network, egressHost{e.helper})
-	e.gateway = egress.New(egress.Config{Host: network, Upstream: c.Upstream, Spares: c.Spares, Timeout: c.Timeout, Logger: e.log})
+	e.gateway = egress.New(egress.Config{
+		Host: network, Upstream: c.Upstream, Spares: c.Spares, Timeout: c.Timeout, LastRetry: o.GatewayRetry, Logger: e.log,
+	})
 	return nil
 }
 

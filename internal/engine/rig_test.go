@@ -54,12 +54,15 @@ func newRig(t *testing.T, configure ...func(*setup.Config)) *rig {
 
 func durable(c *setup.Config) { c.Durable = true }
 
+// ownRemote is beside the state folder, and so in memory, where a sync costs nothing.
+func ownRemote(c *setup.Config) { remoteAt(filepath.Dir(c.StateDir))(c) }
+
 func remoteAt(dir string) func(*setup.Config) {
 	return func(c *setup.Config) { c.Remote, c.RemoteKeyFile = dir+"/store", dir+"/key" }
 }
 
 func (r *rig) open() error {
-	e, err := Open(Options{Config: r.config, Jails: r.host, Network: r.host, LiveRoot: r.host.LiveRoot()})
+	e, err := Open(Options{Config: r.config, Jails: r.host, Network: r.host, LiveRoot: r.host.LiveRoot(), GatewayRetry: time.Millisecond})
 	if err == nil {
 		r.Engine = e
 	}
