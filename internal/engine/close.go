@@ -11,13 +11,18 @@ import (
 
 // Close ends the sandbox and frees all that it holds. What is stored stays.
 func (s *Sandbox) Close() error {
-	s.cancel()
-	if r, _ := s.running("", alive...); r != nil && !hasWriter(&s.shape) {
-		r.Kill(api.ErrClosed) // which cuts short whatever has the turn
-	}
-	s.takeTurn()
+	s.seizeTurn()
 	defer s.yield()
 	return s.close()
+}
+
+// seizeTurn cuts short whatever has the turn, for a caller that will close the sandbox.
+func (s *Sandbox) seizeTurn() {
+	s.cancel()
+	if r, _ := s.running("", alive...); r != nil && !hasWriter(&s.shape) {
+		r.Kill(api.ErrClosed)
+	}
+	s.takeTurn()
 }
 
 // close needs the turn.
@@ -91,24 +96,35 @@ func (s *Sandbox) Remove(ctx context.Context) error {
 		return err
 	}
 	defer done()
-	err = s.Close()
-	s.takeTurn()
-	defer s.yield()
-	return errors.Join(err, s.remove(ctx, causeAsked))
+	return s.remove(ctx, causeAsked)
 }
 
-// remove follows close. The caller has the turn.
 func (s *Sandbox) remove(ctx context.Context, why string) error {
-	e := s.engine
-	if s.leftStored {
-		if err := e.checkSettled(s.id); err != nil {
-			return err
-		}
-		if err := e.shelf.Remove(ctx, s.id); err != nil {
-			return storeError("sandbox", err)
-		}
-		s.leftStored = false
+	s.seizeTurn()
+	defer s.yield()
+	// A stored copy goes first. Once this handle has closed, a lookup could give it another.
+	var kept error
+	if s.leftStored || s.current().state == api.Suspended {
+		kept = storeError("sandbox", s.removeStored(ctx))
 	}
+	err := s.close()
+	s.leftStored = kept != nil
+	if kept != nil {
+		return errors.Join(err, kept)
+	}
+	return errors.Join(err, s.finishRemoval(why))
+}
+
+// removeStored needs the turn.
+func (s *Sandbox) removeStored(ctx context.Context) error {
+	if err := s.engine.checkSettled(s.id); err != nil {
+		return err
+	}
+	return s.engine.shelf.Remove(ctx, s.id)
+}
+
+// finishRemoval follows close. The caller has the turn.
+func (s *Sandbox) finishRemoval(why string) error {
 	if !s.removed {
 		s.removed = true
 		s.notify(api.NoticeRemoved, why)
@@ -116,5 +132,5 @@ func (s *Sandbox) remove(ctx context.Context, why string) error {
 	if s.current().settings.Checkpoints.Every == 0 {
 		return nil
 	}
-	return e.pruneCheckpoints(s.id, 0)
+	return s.engine.pruneCheckpoints(s.id, 0)
 }

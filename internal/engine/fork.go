@@ -105,8 +105,5 @@ func (s *Sandbox) launchForks(ctx context.Context, admitted *arrival, first stat
 
 // discard removes a fork that nobody has been given. The first failure is the one to report.
 func (s *Sandbox) discard(why string) {
-	_ = s.Close()
-	s.takeTurn()
-	defer s.yield()
 	_ = s.remove(s.engine.closing, why)
 }

@@ -90,6 +90,23 @@ func TestCallsThatRaceKeepToTheTableAndLeaveNothing(t *testing.T) {
 	}
 }
 
+func TestASandboxThatIsBeingRemovedCannotBeFoundAgain(t *testing.T) {
+	var r *rig
+	var stored error
+	r = newRig(t, func(c *setup.Config) {
+		c.Notices = func(n api.Notice) {
+			// From this notice on, a lookup goes to the store.
+			if n.Kind == api.NoticeClosed {
+				stored = second(r.shelf.Find(t.Context(), n.Sandbox))
+			}
+		}
+	})
+	box := r.create()
+	require.NoError(t, second(box.Suspend(t.Context())))
+	require.NoError(t, box.Remove(t.Context()))
+	require.ErrorIs(t, stored, api.ErrNotFound)
+}
+
 func TestEventsComeOneAtATimeFromForksToo(t *testing.T) {
 	r := newRig(t)
 	var inside, overlaps atomic.Int32

@@ -199,17 +199,13 @@ func (s *Sandbox) expire(ctx context.Context, now status) error {
 	}
 	// A stored copy goes first, so that the handle stays to try again.
 	if now.state == api.Suspended {
-		err := s.engine.checkSettled(s.id)
-		if err == nil {
-			err = s.engine.shelf.Remove(ctx, s.id)
-		}
-		if err != nil {
+		if err := s.removeStored(ctx); err != nil {
 			return s.storedError(err)
 		}
 	}
 	err := s.close()
 	s.leftStored = false
-	return errors.Join(err, s.remove(s.engine.closing, causeTimeout))
+	return errors.Join(err, s.finishRemoval(causeTimeout))
 }
 
 // attempt does work that no call asked for, unless it has been put off. It logs a failure, and
