@@ -31,6 +31,7 @@ publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
 for program in bulkhead-{vmm,gateway,helper,image}; do publish "$work/bin/$program" "$assets/$program"; done
 publish "$work/bin/probe" "$assets/bulkhead-probe"
-program_disk agent.erofs init=bulkhead-guest dev proc lower disk root
+go run ./cmd/internal/mkroots >"$work/bin/public-roots.pem"
+program_disk agent.erofs init=bulkhead-guest public-roots.pem=public-roots.pem dev proc lower disk root
 program_disk bench.erofs echo=echo load=load dev
 program_disk probe.erofs init=probe dev
