@@ -24,6 +24,7 @@ type launch struct {
 	program string
 	args    []string
 	attr    syscall.ProcAttr
+	group   string // the name of its cgroup, if that matters
 
 	// The agent's ends. With a terminal, stdin is stdout and there is no stderr.
 	stdin, stdout, stderr *os.File

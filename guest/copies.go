@@ -43,6 +43,9 @@ func (t *processes) runHooks() error {
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 		return nil
 	}
+	if len(hooks) > 0 {
+		err = errors.Join(err, t.systemd.join())
+	}
 	for _, hook := range hooks {
 		name := path.Join(hooksFolder, hook.Name())
 		if info, missing := os.Stat(name); missing != nil || !info.Mode().IsRegular() || info.Mode()&0o111 == 0 {

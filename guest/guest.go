@@ -8,6 +8,7 @@ package guest
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,8 +24,17 @@ type agent struct {
 	volumes   []protocol.Volume
 }
 
-// Run boots the guest and serves the engine. It returns only if it cannot.
-func Run() error {
+// Main does the job that the program's name asks for. As the agent it returns only if it fails.
+func Main() error {
+	name, args := filepath.Base(os.Args[0]), os.Args[1:]
+	switch {
+	case name == systemdStage:
+		return becomeSystemd(args)
+	}
+	return run()
+}
+
+func run() error {
 	if os.Getpid() != 1 {
 		return fmt.Errorf("this program is a sandbox's first process, and is not meant to be run by hand")
 	}
@@ -62,7 +72,7 @@ func boot(conn *protocol.Conn) (a *agent, listener *os.File, err error) {
 		return nil, nil, err
 	}
 	a = &agent{volumes: setup.Volumes}
-	if err := enterRoot(setup.RootType); err != nil {
+	if err := enterRoot(&setup); err != nil {
 		return nil, nil, err
 	}
 	if a.workload, err = newWorkload(); err != nil {
@@ -74,10 +84,7 @@ func boot(conn *protocol.Conn) (a *agent, listener *os.File, err error) {
 	if err := setUpNetwork(setup.Network); err != nil {
 		return nil, nil, err
 	}
-	if a.identity, err = newIdentity(setup.Network); err != nil {
-		return nil, nil, err
-	}
-	if err := a.identity.assume(&setup.Identity); err != nil {
+	if a.identity, err = newIdentity(&setup); err != nil {
 		return nil, nil, err
 	}
 	if a.processes, err = newProcesses(a.workload); err != nil {
@@ -120,7 +127,9 @@ func (a *agent) serve(stream *os.File, order uint64) {
 			return
 		}
 	default:
-		reply.Entry, err = serveFiles(conn, &r)
+		if err = a.processes.systemd.join(); err == nil {
+			reply.Entry, err = serveFiles(conn, &r)
+		}
 	}
 	reply.Error = protocol.NewError(err)
 	_ = conn.Send(reply) // there is nobody else to tell

@@ -1,11 +1,8 @@
 package guest
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -13,14 +10,11 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
-const placeholderName = "bulkhead-unnamed"
-
-// identity is what the agent renews in each copy of the guest. It holds what it
-// needs open, so that nothing the workload does to the root can get in the way.
+// identity is what the agent renews in each copy of the guest. It holds the devices
+// open, so that nothing the workload does to the root can get in the way.
 type identity struct {
 	random     int
 	generation generation
-	named      []*os.File // the files that hold the host name
 
 	mu       sync.Mutex
 	hostname string
@@ -49,55 +43,18 @@ func (a *agent) freezeOrThaw(r *protocol.Request, order uint64) error {
 	return a.workload.thaw()
 }
 
-func newIdentity(network *protocol.Network) (_ *identity, err error) {
-	id := &identity{hostname: placeholderName}
+func newIdentity(setup *protocol.Setup) (_ *identity, err error) {
+	id := &identity{hostname: setup.Identity.Hostname}
 	if id.random, err = unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0); err != nil {
 		return nil, fmt.Errorf("open /dev/urandom: %w", err)
 	}
 	if id.generation, err = newGeneration(); err != nil {
 		return nil, err
 	}
-	resolver := "127.0.0.1" // so that a lookup fails at once
-	if network != nil {
-		r := network.Resolver
-		resolver = fmt.Sprintf("%d.%d.%d.%d", r[0], r[1], r[2], r[3])
+	if err := errors.Join(writeNames(id.hostname, setup.Network), unix.Sethostname([]byte(id.hostname))); err != nil {
+		return nil, fmt.Errorf("set the host name: %w", err)
 	}
-	if err := makeFolder("/etc"); err != nil {
-		return nil, err
-	}
-	for _, file := range [][2]string{
-		{"/etc/hostname", placeholderName + "\n"},
-		{"/etc/hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t" + placeholderName + "\n"},
-		{"/etc/resolv.conf", "nameserver " + resolver + "\n"},
-	} {
-		f, err := bindFile(file[0], file[1])
-		if err != nil {
-			return nil, err
-		}
-		id.named = append(id.named, f)
-	}
-	return id, nil
-}
-
-// bindFile mounts a file in memory over path, as container runtimes do.
-func bindFile(path, content string) (*os.File, error) {
-	if info, err := os.Lstat(path); err != nil || !info.Mode().IsRegular() {
-		if err := errors.Join(os.RemoveAll(path), os.WriteFile(path, nil, 0o644)); err != nil {
-			return nil, err
-		}
-	}
-	source := "/dev/.bulkhead" + path[len("/etc"):]
-	if err := os.MkdirAll("/dev/.bulkhead", 0o700); err != nil {
-		return nil, err
-	}
-	f, err := os.OpenFile(source, os.O_RDWR|os.O_CREATE, 0o644)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := f.WriteString(content); err != nil {
-		return nil, err
-	}
-	return f, mount(source, path, "", unix.MS_BIND, "")
+	return id, id.assume(&setup.Identity)
 }
 
 // assume does nothing if to is nil.
@@ -119,52 +76,16 @@ func (id *identity) assume(to *protocol.Identity) error {
 		return err
 	}
 	if to.Hostname != id.hostname {
-		if err := id.rename(to.Hostname); err != nil {
+		if err := renameHost(id.hostname, to.Hostname); err != nil {
 			return fmt.Errorf("set the host name: %w", err)
 		}
+		id.hostname = to.Hostname
 	}
 	if to.CA != id.ca && to.CA != "" {
-		if err := trust(to.CA); err != nil {
+		if err := installTrust(to.CA); err != nil {
 			return fmt.Errorf("install the gateway's certificate: %w", err)
 		}
 		id.ca = to.CA
 	}
 	return nil
-}
-
-// rename keeps whatever the workload has added to the files.
-func (id *identity) rename(hostname string) error {
-	if err := unix.Sethostname([]byte(hostname)); err != nil {
-		return err
-	}
-	for _, f := range id.named[:2] {
-		old, err := io.ReadAll(io.NewSectionReader(f, 0, 1<<20))
-		if err != nil {
-			return err
-		}
-		text := bytes.ReplaceAll(old, []byte(id.hostname), []byte(hostname))
-		if _, err := f.WriteAt(text, 0); err != nil {
-			return err
-		}
-		if len(text) < len(old) {
-			if err := f.Truncate(int64(len(text))); err != nil {
-				return err
-			}
-		}
-	}
-	id.hostname = hostname
-	return nil
-}
-
-// trust adds ca to the system's bundle, for programs that ignore the environment,
-// and writes TrustBundle for the rest.
-func trust(ca string) error {
-	for _, path := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"} {
-		if roots, err := readSmallFile(path); err == nil {
-			// A guest that has restarted has it already.
-			bundle := append(bytes.TrimSuffix(roots, []byte("\n"+ca)), "\n"+ca...)
-			return errors.Join(os.WriteFile(path, bundle, 0o644), os.WriteFile(protocol.TrustBundle, bundle, 0o644))
-		}
-	}
-	return os.WriteFile(protocol.TrustBundle, []byte(ca), 0o644)
 }

@@ -59,7 +59,7 @@ func (p *process) kill() error {
 	if p.group == nil {
 		return nil
 	}
-	p.group.killed = true
+	p.group.spent = true
 	return kill(p.group.dir)
 }
 

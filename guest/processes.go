@@ -24,6 +24,7 @@ const (
 type processes struct {
 	workload *workload
 	null     *os.File // held open, since the workload can remove it
+	systemd  systemd
 
 	mu        sync.Mutex
 	lastID    uint64
@@ -68,10 +69,10 @@ func (t *processes) reap() (again bool) {
 // run serves OpStart and OpAttach. It fails only before it has replied.
 func (t *processes) run(conn *protocol.Conn, r *protocol.Request) (err error) {
 	var p *process
-	if r.Op == protocol.OpStart {
-		p, err = t.start(r.Command)
-	} else {
+	if r.Op == protocol.OpAttach {
 		p, err = t.find(r.Process)
+	} else if err = t.systemd.join(); err == nil {
+		p, err = t.start(r.Command)
 	}
 	if err != nil {
 		return err
@@ -99,12 +100,18 @@ func (t *processes) start(c *protocol.Command) (*process, error) {
 		return nil, err
 	}
 	defer func() { _ = l.theirs.Run() }()
+	started, err := t.systemd.claim(l)
+	if err != nil {
+		return nil, errors.Join(err, l.ours.Run())
+	} else if started != nil {
+		defer started()
+	}
 	p := newProcess(c, l)
 	p.oomKills = t.workload.oomKills()
 	// p is locked until it has its group, which its end needs.
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.group, err = t.workload.start(func(cgroup int) (err error) {
+	p.group, err = t.workload.start(l.group, func(cgroup int) (err error) {
 		// Held across the fork, so that the child is known before it is reaped.
 		t.mu.Lock()
 		defer t.mu.Unlock()
@@ -137,6 +144,9 @@ func (t *processes) finish(p *process, status unix.WaitStatus) {
 	p.group, p.exit = nil, exit
 	p.mu.Unlock()
 	t.workload.release(group)
+	if group.name == systemdGroup {
+		t.systemd.ended()
+	}
 	defer close(p.finished)
 
 	if p.output.finish(exit) {

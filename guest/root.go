@@ -12,27 +12,39 @@ import (
 
 const hardened = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
+// ownFolder is in memory, and so in no snapshot of the user's files.
+const (
+	ownFolder = "/dev/.bulkhead"
+	agentDisk = ownFolder + "/agent"
+	// agentProgram does other jobs under other names. See Main.
+	agentProgram = agentDisk + "/init"
+)
+
 // enterRoot leaves the agent's own disk for a writable view of the user's root,
 // with what a container expects mounted in it.
-func enterRoot(rootType string) error {
+func enterRoot(setup *protocol.Setup) error {
 	unix.Umask(0o022)
-	options := ""
-	if rootType == "ext4" {
-		options = "noload" // replaying a journal would need to write
-	}
-	if err := unix.Mount("/dev/vdb", "/lower", rootType, unix.MS_RDONLY, options); err != nil {
-		return fmt.Errorf("the root is not a sound %s file system: %w", rootType, err)
-	}
-	if err := mount("/dev/vdc", "/disk", "ext4", unix.MS_NOATIME, "discard,noinit_itable,no_prefetch_block_bitmaps"); err != nil {
-		return err
-	}
-	if err := mount("overlay", "/root", "overlay", 0, "lowerdir=/lower,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"); err != nil {
+	if err := mountOverlay(setup); err != nil {
 		return err
 	}
 	// Container runtimes in the guest need a root that they can pivot away from in turn.
 	if err := errors.Join(unix.Chdir("/root"), unix.PivotRoot(".", "."), unix.Unmount(".", unix.MNT_DETACH), unix.Chdir("/")); err != nil {
 		return fmt.Errorf("enter the root: %w", err)
 	}
+	// As on a distribution's system. Every mount below inherits it.
+	if err := mount("", "/", "", unix.MS_SHARED, ""); err != nil {
+		return err
+	}
+	if err := mountKernel(); err != nil {
+		return err
+	}
+	if err := furnishDevices(); err != nil {
+		return err
+	}
+	return mountStorage()
+}
+
+func mountKernel() error {
 	for _, m := range []struct {
 		kind, path string
 		flags      uintptr
@@ -52,6 +64,15 @@ func enterRoot(rootType string) error {
 			return err
 		}
 	}
+	_ = mount("binfmt_misc", "/proc/sys/fs/binfmt_misc", "binfmt_misc", hardened, "") // a user's own kernel may lack it
+	return nil
+}
+
+// furnishDevices does what udev would.
+func furnishDevices() error {
+	for _, device := range []string{"/dev/fuse", "/dev/net/tun"} {
+		_ = os.Chmod(device, 0o666) // a user's own kernel may lack it
+	}
 	return errors.Join(
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		os.Symlink("/proc/self/fd/0", "/dev/stdin"),
@@ -59,6 +80,9 @@ func enterRoot(rootType string) error {
 		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
 		// Its driver holds bytes in reserve, which every copy of the guest would share.
 		os.Remove("/dev/hwrng"),
+		os.Mkdir(ownFolder, 0o755),
+		os.Mkdir(agentDisk, 0o755),
+		mount("/dev/vda", agentDisk, "erofs", unix.MS_RDONLY, ""),
 	)
 }
 
@@ -77,47 +101,4 @@ func mount(source, path, kind string, flags uintptr, options string) error {
 		return fmt.Errorf("mount %s on %s: %w", source, path, err)
 	}
 	return nil
-}
-
-func volumeDevice(index int) string { return fmt.Sprintf("/dev/vd%c", 'd'+index) }
-
-func mountVolumes(volumes []protocol.Volume) error {
-	for i, v := range volumes {
-		if err := os.MkdirAll(string(v.Path), 0o755); err != nil {
-			return err
-		}
-		flags, options := uintptr(0), "discard"
-		if v.ReadOnly {
-			flags, options = unix.MS_RDONLY, ""
-		}
-		err := mount(volumeDevice(i), string(v.Path), "ext4", flags, options)
-		if v.ReadOnly && errors.Is(err, unix.EROFS) {
-			return fmt.Errorf("the volume for %s was left unclean; attach it for writing once, which repairs it", v.Path)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// freezeVolumes writes everything out and marks each volume clean. Unlike an
-// unmount, it works whatever else still holds the file system.
-func freezeVolumes(volumes []protocol.Volume) (err error) {
-	const fiFreeze = 0xc0045877 // from linux/fs.h
-	unix.Sync()
-	for i, v := range volumes {
-		var device, mounted unix.Stat_t
-		if v.ReadOnly || unix.Stat(volumeDevice(i), &device) != nil || unix.Stat(string(v.Path), &mounted) != nil || mounted.Dev != device.Rdev {
-			continue
-		}
-		f, failure := os.Open(string(v.Path))
-		if failure == nil {
-			failure = errors.Join(unix.IoctlSetInt(int(f.Fd()), fiFreeze, 0), f.Close())
-		}
-		if failure != nil {
-			err = errors.Join(err, fmt.Errorf("write out the volume at %s: %w", v.Path, failure))
-		}
-	}
-	return err
 }

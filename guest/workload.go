@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -21,10 +22,11 @@ const (
 	maxTasks = 30000
 )
 
-// workload is the cgroup of all that the agent starts. It is mounted as the top
-// of the hierarchy, so the cgroups of a container runtime fall inside it too.
+// workload is the cgroup of all that the agent starts. Commands see it as the top
+// of the hierarchy, so the cgroups of a container engine or of systemd fall inside it too.
 type workload struct {
 	dir, freezer, events, memoryEvents int
+	namespace                          int // the cgroup namespace whose top it is
 
 	mu        sync.Mutex
 	thawed    sync.Cond
@@ -38,7 +40,7 @@ type workload struct {
 type group struct {
 	name        string
 	dir, events int
-	killed      bool
+	spent       bool // it is not to be used again
 }
 
 func newWorkload() (*workload, error) {
@@ -58,16 +60,33 @@ func newWorkload() (*workload, error) {
 		os.Mkdir(dir, 0o755),
 		writeFile(dir+"/memory.max", strconv.FormatUint(available-min(reserve+available/128, available/2), 10)),
 		writeFile(dir+"/pids.max", strconv.Itoa(maxTasks)),
-		mount(dir, cgroupMount, "", unix.MS_BIND, ""),
-		openAt(&w.dir, unix.AT_FDCWD, cgroupMount, unix.O_DIRECTORY),
+		openAt(&w.dir, unix.AT_FDCWD, dir, unix.O_DIRECTORY),
 		openAt(&w.freezer, w.dir, "cgroup.freeze", unix.O_WRONLY),
 		openAt(&w.events, w.dir, "cgroup.events", unix.O_RDONLY),
 		openAt(&w.memoryEvents, w.dir, "memory.events", unix.O_RDONLY),
 	)
+	if err == nil {
+		err = w.becomeTop(dir)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("set up the workload's cgroup: %w", err)
 	}
 	return w, nil
+}
+
+// becomeTop makes the namespace, whose top is the cgroup that its maker is in, and leaves
+// only its view of the hierarchy mounted.
+func (w *workload) becomeTop(dir string) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return errors.Join(
+		writeFile(dir+"/cgroup.procs", "0"),
+		os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWCGROUP)),
+		writeFile(cgroupMount+"/cgroup.procs", "0"),
+		openAt(&w.namespace, unix.AT_FDCWD, "/proc/thread-self/ns/cgroup", unix.O_RDONLY),
+		os.NewSyscallError("umount", unix.Unmount(cgroupMount, unix.MNT_DETACH)),
+		mount("cgroup2", cgroupMount, "cgroup2", hardened, ""),
+	)
 }
 
 // freeze keeps all user code from running until thaw.
@@ -114,15 +133,21 @@ func (w *workload) killAll() error {
 
 func (w *workload) oomKills() uint64 { return readField(w.memoryEvents, "oom_kill ") }
 
-// start has spawn start a process in a group of its own. It waits out a freeze:
-// a child that froze before its exec would hang the agent.
-func (w *workload) start(spawn func(cgroup int) error) (*group, error) {
+// start has spawn start a process in a group of its own, which has any name if name is empty.
+// It waits out a freeze: a child that froze before its exec would hang the agent.
+func (w *workload) start(name string, spawn func(cgroup int) error) (*group, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for w.frozen {
 		w.thawed.Wait()
 	}
-	g, err := w.take()
+	// A child has the namespaces of the thread that starts it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := unix.Setns(w.namespace, unix.CLONE_NEWCGROUP); err != nil {
+		return nil, os.NewSyscallError("setns", err)
+	}
+	g, err := w.take(name)
 	if err != nil {
 		return nil, fmt.Errorf("make the command's cgroup: %w", err)
 	}
@@ -133,7 +158,10 @@ func (w *workload) start(spawn func(cgroup int) error) (*group, error) {
 	return g, nil
 }
 
-func (w *workload) take() (*group, error) {
+func (w *workload) take(name string) (*group, error) {
+	if name != "" {
+		return w.create(&group{name: name, spent: true})
+	}
 	for len(w.idle) > 0 {
 		g := w.idle[len(w.idle)-1]
 		w.idle = w.idle[:len(w.idle)-1]
@@ -143,7 +171,11 @@ func (w *workload) take() (*group, error) {
 		w.lingering = append(w.lingering, g) // the workload has used or removed it
 	}
 	w.groups++
-	g := &group{name: "command-" + strconv.Itoa(w.groups), dir: -1, events: -1}
+	return w.create(&group{name: "command-" + strconv.Itoa(w.groups)})
+}
+
+func (w *workload) create(g *group) (*group, error) {
+	g.dir, g.events = -1, -1
 	err := errors.Join(unix.Mkdirat(w.dir, g.name, 0o755),
 		openAt(&g.dir, w.dir, g.name, unix.O_DIRECTORY), openAt(&g.events, g.dir, "cgroup.events", unix.O_RDONLY))
 	if err != nil {
@@ -158,7 +190,7 @@ func (w *workload) take() (*group, error) {
 func (w *workload) release(g *group) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if !g.killed && len(w.idle) < 8 && readField(g.events, "populated ") == 0 {
+	if !g.spent && len(w.idle) < 8 && readField(g.events, "populated ") == 0 {
 		w.idle = append(w.idle, g)
 		return
 	}

@@ -12,6 +12,8 @@ import (
 )
 
 func main() {
-	fmt.Fprintln(os.Stderr, "bulkhead-guest:", guest.Run())
-	os.Exit(1)
+	if err := guest.Main(); err != nil {
+		fmt.Fprintln(os.Stderr, "bulkhead-guest:", err)
+		os.Exit(1)
+	}
 }

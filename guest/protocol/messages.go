@@ -40,9 +40,11 @@ type Setup struct {
 	// RootType is the file system of the second disk. The third is ext4, and
 	// the volumes follow.
 	RootType string
-	Volumes  []Volume `json:",omitempty"`
-	Network  *Network `json:",omitempty"`
-	Identity Identity
+	// RootVersion is empty for a root that can never change. Otherwise it changes with the root.
+	RootVersion string   `json:",omitempty"`
+	Volumes     []Volume `json:",omitempty"`
+	Network     *Network `json:",omitempty"`
+	Identity    Identity
 }
 
 // Volume is an ext4 disk to mount.

@@ -31,6 +31,8 @@ const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init rand
 	// for grace periods, and of making files in sysfs that nothing reads.
 	"virtio_blk.queue_depth=16 percpu_alloc=page rodata=off rcupdate.rcu_expedited=1 " +
 	"initcall_blacklist=slab_late_init,slab_sysfs_init,param_sysfs_builtin_init " +
+	// A distribution has no such interface until its module is loaded.
+	"dummy.numdummies=0 " +
 	// This one is the agent's.
 	"GOMAXPROCS=1"
 
@@ -203,6 +205,7 @@ func (m *Machine) boot(ctx context.Context, o *Options, request *control.Message
 	}
 	phase.End(ctx, "load")
 	setup := o.Setup
+	setup.RootVersion = o.From.RootDisk.Edition()
 	setup.Identity = *m.identity()
 	setup.Identity.UnixNano = 0 // this would be stale, and a kernel that boots gets the time from KVM
 	var ready protocol.Reply

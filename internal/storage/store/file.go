@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,6 +79,13 @@ func version(fd int) string {
 	var s unix.Stat_t
 	_ = unix.Fstat(fd, &s) // the descriptor is known to be good
 	return fmt.Sprintf("%x-%x-%x-%x-%x", s.Dev, s.Ino, s.Size, s.Mtim.Nano(), s.Ctim.Nano())
+}
+
+// Edition is empty for a file of the store, which never changes. For a foreign one it changes
+// with the content, and unlike Foreign it stays the same when the host reboots.
+func (f *File) Edition() string {
+	_, edition, _ := strings.Cut(withoutCtime(f.Foreign), "-")
+	return edition
 }
 
 // Changed reports whether a foreign file has been written to since it was opened, and
