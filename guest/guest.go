@@ -6,7 +6,6 @@
 package guest
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"time"
@@ -30,14 +29,13 @@ func Main() error {
 	switch {
 	case name == systemdStage:
 		return becomeSystemd(args)
+	case os.Getpid() != 1:
+		return containerFiles.Main(args)
 	}
 	return run()
 }
 
 func run() error {
-	if os.Getpid() != 1 {
-		return fmt.Errorf("this program is a sandbox's first process, and is not meant to be run by hand")
-	}
 	began := time.Now()
 	if mount("proc", "/proc", "proc", hardened, "") == nil {
 		sysmon.Calm(1, time.Millisecond) // how long one request that blocks can hold up the rest

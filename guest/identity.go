@@ -82,7 +82,7 @@ func (id *identity) assume(to *protocol.Identity) error {
 		id.hostname = to.Hostname
 	}
 	if to.CA != id.ca && to.CA != "" {
-		if err := installTrust(to.CA); err != nil {
+		if err := errors.Join(installTrust(to.CA), offerTrust(to.CA, id.ca == "")); err != nil {
 			return fmt.Errorf("install the gateway's certificate: %w", err)
 		}
 		id.ca = to.CA
