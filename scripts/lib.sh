@@ -76,3 +76,16 @@ configured_mirror() {
 	apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' |
 		awk '/^https?:/ && !found++'
 }
+
+# python_with_pip prints the path of a Python that has pip. A version manager's shim is a
+# script, and slow in the emulated host.
+python_with_pip() {
+	local candidate
+	for candidate in /usr/bin/python3 python3; do
+		if "$candidate" -m pip --version >/dev/null 2>&1; then
+			"$candidate" -c 'import sys; print(sys.executable)'
+			return
+		fi
+	done
+	die "the tests of the Python SDKs need python3 and pip"
+}
