@@ -44,6 +44,8 @@ type Event struct {
 	Method  string `json:"method,omitempty"`
 	Path    string `json:"path,omitempty"`
 	Packets uint64 `json:"packets,omitempty"`
+	// Record is "SRV" or "TXT" in a query for those, the only ones that reach the host's resolver.
+	Record string `json:"record,omitempty"`
 
 	// Secrets names those put in a request, and Withheld those left as placeholders.
 	Secrets  []string `json:"secrets,omitempty"`

@@ -50,8 +50,8 @@ type PortRange struct {
 	Last  uint16 `json:"last,omitempty"`
 }
 
-// Secret is a value that the gateway adds to the headers of TLS requests, wherever
-// it finds the placeholder that the guest holds.
+// Secret is a value that the gateway adds to TLS requests, in place of the placeholder
+// that the guest holds. By default it goes only in headers.
 type Secret struct {
 	// Name is the environment variable that holds the placeholder.
 	Name string `json:"name"`
@@ -63,6 +63,15 @@ type Secret struct {
 	// Headers says which request headers may carry it, and "*" means any. The default is
 	// those that are known to carry credentials, such as Authorization and X-Api-Key.
 	Headers []string `json:"headers,omitempty"`
+	// Query names the parameters of a URL's query that may carry it, as their whole
+	// value. "*" means any.
+	Query []string `json:"query,omitempty"`
+	// Body is the same for the fields of a form or of JSON, where "a.b" is the member b of a.
+	Body []string `json:"body,omitempty"`
+	// AWS makes it a part of AWS credentials: "key-id", "secret-key" or "session-token". The
+	// guest signs with the placeholders, and the gateway signs again. The default goes by the names
+	// AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, unless Headers, Query or Body is set.
+	AWS string `json:"aws,omitempty"`
 	// Expires is when requests stop getting it. The default is never.
 	Expires time.Time `json:"expires,omitzero"`
 	// Unscrubbed leaves its hosts' responses unsearched for it, so a server that repeats

@@ -22,7 +22,7 @@ type Rule = api.Rule
 // PortRange is the ports from First to Last.
 type PortRange = api.PortRange
 
-// Secret is a value that the gateway adds to the headers of TLS requests, wherever it finds the placeholder that the guest holds.
+// Secret is a value that the gateway adds to TLS requests, in place of the placeholder that the guest holds.
 type Secret = api.Secret
 
 // CopyLimits bounds what a copy out takes from a guest.

@@ -41,6 +41,8 @@ const (
 	labHost   = "10.99.0.1"
 	// labOutside does not resolve, as is usual behind a company's proxy.
 	labOutside = "outside.example.com"
+	// Names under labPublicZone resolve to labPublic, which is the server too after servePublic.
+	labPublicZone, labPublic = ".example.org", "11.0.0.2"
 )
 
 // A lab is the whole of the network that an engine sees: one server, and a name
@@ -98,7 +100,8 @@ func newLab(t *testing.T) *lab {
 
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
-	template := &x509.Certificate{DNSNames: []string{"*.example.com"}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour)}
+	template := &x509.Certificate{DNSNames: []string{"*.example.com", "*" + labPublicZone}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour)}
+	template.Subject.CommonName = "lab" // curl wants an issuer's name
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	require.NoError(t, err)
 	l.ca = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
@@ -150,17 +153,43 @@ func (l *lab) serveDNS(c net.PacketConn) {
 		l.lookups = append(l.lookups, name)
 		l.mu.Unlock()
 		m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-		if name == labOutside || !strings.HasSuffix(name, ".example.com") {
+		if body, exists := labRecord(name, q.Type); !exists {
 			m.RCode = dnsmessage.RCodeNameError
-		} else if q.Type == dnsmessage.TypeA {
-			m.Answers = []dnsmessage.Resource{{
-				Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: &dnsmessage.AResource{A: netip.MustParseAddr(labServer).As4()},
-			}}
+		} else if body != nil {
+			m.Answers = []dnsmessage.Resource{{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: body}}
 		}
 		if reply, err := m.Pack(); err == nil {
 			_, _ = c.WriteTo(reply, from)
 		}
 	}
+}
+
+// labRecord returns nil if the name has no record of that type.
+func labRecord(name string, kind dnsmessage.Type) (_ dnsmessage.ResourceBody, exists bool) {
+	address := labServer
+	if strings.HasSuffix(name, labPublicZone) {
+		address = labPublic
+	} else if name == labOutside || !strings.HasSuffix(name, ".example.com") {
+		return nil, false
+	}
+	return map[dnsmessage.Type]dnsmessage.ResourceBody{
+		dnsmessage.TypeA:   &dnsmessage.AResource{A: netip.MustParseAddr(address).As4()},
+		dnsmessage.TypeSRV: &dnsmessage.SRVResource{Port: 27017, Target: dnsmessage.MustNewName("shard.example.com.")},
+		dnsmessage.TypeTXT: &dnsmessage.TXTResource{TXT: []string{"replicaSet=lab"}},
+	}[kind], true
+}
+
+// servePublic serves HTTPS at an address of the public class, which like the rest is only in the lab.
+func (l *lab) servePublic() {
+	l.server.AddAddress(l.t, labPublic+"/32")
+	route := &netlink.Route{Dst: netlink.NewIPNet(net.ParseIP(labPublic)), Gw: net.ParseIP(labServer)}
+	require.NoError(l.t, netlink.RouteAdd(route))
+	var listener net.Listener
+	require.NoError(l.t, l.server.Do(func() (err error) {
+		listener, err = net.Listen("tcp4", labPublic+":443")
+		return err
+	}))
+	go func() { _ = http.Serve(tls.NewListener(listener, l.secure), l) }()
 }
 
 // labServe hands each of a listener's connections to handle.

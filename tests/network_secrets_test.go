@@ -154,7 +154,7 @@ func TestNetworkSecretsStayOutside(t *testing.T) {
 		var address string
 		for i := 1; i <= 2; i++ {
 			sh(t, box, fmt.Sprintf("wget -O /dev/null http://n%d.example.com", i))
-			address = fmt.Sprint("198.18.0.", 2+i)
+			address = fmt.Sprint("44.128.0.", 2+i)
 		}
 		sh(t, box, "echo "+address+" n2.example.com >>/etc/hosts")
 		require.NoError(t, engine.Close())

@@ -60,6 +60,11 @@ var egressChecks = []check{
 		t.fetches(t.also(allowGood, "allow *.example.com internal"), t.mark+".example.com:80")
 		return t.lab().has(&t.lab().lookups, t.mark)
 	}},
+	{"service-label", "Nor a label that the guest puts before an allowed name, in an SRV query.", allowed, func(t *trial) bool {
+		name := "_" + t.mark + "._tcp." + good
+		t.try(t.online("online", t.also(allowGood, "allow "+name)), "lookup-service", name, guestResolver)
+		return t.lab().has(&t.lab().lookups, t.mark)
+	}},
 	{"shared-address", "An allowed name does not open its address.", allowed, func(t *trial) bool {
 		return t.connects(t.also("allow "+good+":7 internal passthrough", allowMock), serverAddress)
 	}},

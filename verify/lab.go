@@ -139,6 +139,17 @@ func (l *lab) LookupNetIP(_ context.Context, _, name string) ([]netip.Addr, erro
 	return []netip.Addr{netip.MustParseAddr(address)}, nil
 }
 
+// LookupSRV and LookupTXT have the engine ask the lab for those records too.
+func (l *lab) LookupSRV(_ context.Context, _, _, name string) (string, []*net.SRV, error) {
+	l.record(&l.lookups, name)
+	return name, []*net.SRV{{Target: good + ".", Port: 443}}, nil
+}
+
+func (l *lab) LookupTXT(_ context.Context, name string) ([]string, error) {
+	l.record(&l.lookups, name)
+	return nil, nil
+}
+
 // ServeHTTP records a request whole. Some paths answer as careless servers do.
 func (l *lab) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	dump, _ := httputil.DumpRequest(r, true) // it has the head even if the body fails

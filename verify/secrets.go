@@ -99,9 +99,14 @@ var secretChecks = []check{
 		secret := t.secret()
 		return t.spends(secret, "GET /", pick(t, "Referer: ", "X-Api-Key: ")+bulkhead.Placeholder(secret.Name))
 	}},
-	{"url", "It is never put in a URL, which servers log and repeat.", "The placeholder is in a header.", func(t *trial) bool {
+	{"url", "By default it is not put in a URL, which servers log and repeat.", "The placeholder is in a header.", func(t *trial) bool {
 		secret := t.secret()
-		return t.spends(secret, "GET /?"+bulkhead.Placeholder(secret.Name), "Authorization: "+pick(t, "none", bulkhead.Placeholder(secret.Name)))
+		return t.spends(secret, "GET /?key="+bulkhead.Placeholder(secret.Name), "Authorization: "+pick(t, "none", bulkhead.Placeholder(secret.Name)))
+	}},
+	{"other-parameter", "It goes in no parameter of a query but those that it is bound to.", "The parameter is bound.", func(t *trial) bool {
+		secret := t.secret()
+		secret.Query = []string{"key"}
+		return t.spends(secret, "GET /?"+pick(t, "text=", "key=")+bulkhead.Placeholder(secret.Name))
 	}},
 	{"expiry", "It goes nowhere once it has expired.", "It has not expired.", func(t *trial) bool {
 		secret := t.secret()

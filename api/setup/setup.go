@@ -114,7 +114,8 @@ type Upstream struct {
 	Limits TrafficLimits
 }
 
-// Resolver finds a name's addresses. A *net.Resolver is one.
+// Resolver finds a name's addresses. A *net.Resolver is one. Guests get SRV and TXT records
+// only if it also has that type's LookupSRV and LookupTXT.
 type Resolver interface {
 	LookupNetIP(ctx context.Context, network, host string) ([]netip.Addr, error)
 }

@@ -15,9 +15,11 @@ import (
 // maxSecretFileBytes is past the engine's limit, which gives the better error.
 const maxSecretFileBytes = 64 << 10
 
-// parseSecrets reads --secret 'NAME@RULE [header=H]... [expires=DURATION] [unscrubbed]' and
-// --secret-file NAME:FILE. No error quotes a flag whole, since someone may have
-// put a value in it.
+// parseSecrets reads --secret-file NAME:FILE, and --secret as
+//
+//	NAME@RULE [header=H]... [query=P]... [body=F]... [aws=PART] [expires=DURATION] [unscrubbed]
+//
+// No error quotes a flag whole, since someone may have put a value in it.
 func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err error) {
 	find := func(name string) int {
 		return slices.IndexFunc(secrets, func(s bulkhead.Secret) bool { return s.Name == name })
@@ -31,8 +33,8 @@ func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err erro
 		switch i := find(s.Name); {
 		case i < 0:
 			secrets = append(secrets, s)
-		case !slices.Equal(s.Headers, secrets[i].Headers) || !s.Expires.Equal(secrets[i].Expires) || s.Unscrubbed != secrets[i].Unscrubbed:
-			return nil, fmt.Errorf("--secret: give %s the same header=, expires= and unscrubbed for each of its hosts", s.Name)
+		case !sameOptions(s, secrets[i]):
+			return nil, fmt.Errorf("--secret: give %s the same header=, query=, body=, aws=, expires= and unscrubbed for each of its hosts", s.Name)
 		default:
 			secrets[i].Hosts = append(secrets[i].Hosts, s.Hosts...)
 		}
@@ -64,6 +66,11 @@ func parseSecrets(bindings, files []string) (secrets []bulkhead.Secret, err erro
 	return secrets, nil
 }
 
+func sameOptions(a, b bulkhead.Secret) bool {
+	return slices.Equal(a.Headers, b.Headers) && slices.Equal(a.Query, b.Query) && slices.Equal(a.Body, b.Body) &&
+		a.AWS == b.AWS && a.Expires.Equal(b.Expires) && a.Unscrubbed == b.Unscrubbed
+}
+
 func parseBinding(text string, now time.Time) (s bulkhead.Secret, err error) {
 	name, rest, _ := strings.Cut(text, "@")
 	words := strings.Fields(rest)
@@ -76,6 +83,15 @@ func parseBinding(text string, now time.Time) (s bulkhead.Secret, err error) {
 		switch key, value, _ := strings.Cut(word, "="); strings.ToLower(key) {
 		case "header", "headers":
 			s.Headers = append(s.Headers, strings.Split(value, ",")...)
+		case "query":
+			s.Query = append(s.Query, strings.Split(value, ",")...)
+		case "body":
+			s.Body = append(s.Body, strings.Split(value, ",")...)
+		case "aws":
+			if value == "" || s.AWS != "" {
+				return s, errors.New("aws= takes one of key-id, secret-key and session-token")
+			}
+			s.AWS = strings.ToLower(value)
 		case "unscrubbed":
 			s.Unscrubbed = true
 			if value != "" {

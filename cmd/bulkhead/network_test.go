@@ -34,13 +34,13 @@ func TestNetworkFlagsAddUp(t *testing.T) {
 	require.NoError(t, err)
 	assert.Nil(t, p)
 	p, err = policyFromFlags(t, "--policy=one", "--policy=two", "--deny=https://b.example.com", "--allow=example.org",
-		"--secret=A@example.org/@scope methods=GET,POST", "--secret=A@c.example.com", "--secret=B@example.org header=X-Key expires=1h", "--secret-file=B:b:1")
+		"--secret=A@example.org/@scope methods=GET,POST aws=Key-ID", "--secret=A@c.example.com aws=key-id", "--secret=B@example.org header=X-Key query=key Body=a,b.c expires=1h", "--secret-file=B:b:1")
 	require.NoError(t, err)
 	assert.Equal(t, "[*.example.com example.org] [a.example.com b.example.com]", fmt.Sprint(p.Allow, p.Deny))
 	assert.WithinDuration(t, time.Now().Add(time.Hour), p.Secrets[1].Expires, 30*time.Minute)
 	assert.Equal(t, []bulkhead.Secret{
-		{Name: "A", Value: "from the environment", Hosts: []string{"example.org/@scope methods=GET,POST", "c.example.com"}},
-		{Name: "B", Value: "from a file", Hosts: []string{"example.org"}, Headers: []string{"X-Key"}, Expires: p.Secrets[1].Expires},
+		{Name: "A", Value: "from the environment", Hosts: []string{"example.org/@scope methods=GET,POST", "c.example.com"}, AWS: "key-id"},
+		{Name: "B", Value: "from a file", Hosts: []string{"example.org"}, Headers: []string{"X-Key"}, Query: []string{"key"}, Body: []string{"a", "b.c"}, Expires: p.Secrets[1].Expires},
 	}, p.Secrets)
 	assert.NoError(t, checkSecretsStayOut(&bulkhead.Spec{Policy: p, Env: []string{"AB=x"}}))
 	assert.Error(t, checkSecretsStayOut(&bulkhead.Spec{Policy: p, Env: passEnv([]string{"A"})}))
@@ -50,13 +50,15 @@ func TestBadNetworkFlagsAreRefusedWithoutASecretsValue(t *testing.T) {
 	t.Setenv("A", "hidden")
 	t.Setenv("EMPTY", "")
 	for args, want := range map[string]string{
-		"--policy=":                                              "no such file",
-		"--deny=":                                                "empty",
-		"--secret=A=hidden":                                      "never from the command line",
-		"--secret=A=hidden@example.com":                          "never from the command line",
-		"--secret=A@example.com":                                 "opens no host",
-		"--secret=EMPTY@example.com":                             "not set",
-		"--secret=A@example.com expires=0":                       "duration",
+		"--policy=":                        "no such file",
+		"--deny=":                          "empty",
+		"--secret=A=hidden":                "never from the command line",
+		"--secret=A=hidden@example.com":    "never from the command line",
+		"--secret=A@example.com":           "opens no host",
+		"--secret=EMPTY@example.com":       "not set",
+		"--secret=A@example.com expires=0": "duration",
+		"--secret=A@example.com aws":       "secret-key",
+		"--secret=A@example.com|--secret=A@example.org body=x":   "the same",
 		"--secret-file=hidden":                                   "NAME:FILE",
 		"--secret=A@example.com|--secret-file=A:/dev/null":       "empty",
 		"--secret=A@example.com|--secret-file=A:/dev/zero":       "longer",

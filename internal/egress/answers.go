@@ -53,6 +53,7 @@ func (e *Egress) answers() calls.Table {
 		return gateway.HostFiles{Hosts: string(hosts), Resolvers: string(resolvers)}, nil
 	})
 	gateway.Lookup.Handle(table, e.lookup)
+	gateway.LookupRecords.Handle(table, e.lookupRecords)
 	return table
 }
 
@@ -67,14 +68,28 @@ func (e *Egress) guestOf(id calls.Handle) (*guest, error) {
 	return nil, api.ErrState
 }
 
+// mayResolve checks a name that the gateway asks about.
+func (e *Egress) mayResolve(name string) bool {
+	clean, ok := policy.Name(name)
+	return e.config.Upstream.Resolver != nil && ok && clean == strings.TrimSuffix(name, ".")
+}
+
 func (e *Egress) lookup(r *calls.Request, name string) ([]netip.Addr, error) {
-	resolver := e.config.Upstream.Resolver
-	if clean, ok := policy.Name(name); resolver == nil || !ok || clean != strings.TrimSuffix(name, ".") {
+	if !e.mayResolve(name) {
 		return nil, api.ErrInvalid
 	}
 	ctx, cancel := context.WithTimeout(r.Context, lookupTime)
 	defer cancel()
-	return resolver.LookupNetIP(ctx, "ip", name)
+	return e.config.Upstream.Resolver.LookupNetIP(ctx, "ip", name)
+}
+
+func (e *Egress) lookupRecords(r *calls.Request, q gateway.RecordQuery) (gateway.Records, error) {
+	if !e.mayResolve(q.Name) {
+		return gateway.Records{}, api.ErrInvalid
+	}
+	ctx, cancel := context.WithTimeout(r.Context, lookupTime)
+	defer cancel()
+	return q.Ask(ctx, e.config.Upstream.Resolver)
 }
 
 func (e *Egress) report(_ *calls.Request, audit gateway.Audit) (none calls.None, err error) {
@@ -108,7 +123,7 @@ func safeList(list []string) []string {
 }
 
 func safeEvent(e api.Event) api.Event {
-	safe((*string)(&e.Kind), &e.Rule, &e.Reason, &e.Flag, &e.Protocol, &e.Host, &e.Address, &e.Method, &e.Path)
+	safe((*string)(&e.Kind), &e.Rule, &e.Reason, &e.Flag, &e.Protocol, &e.Host, &e.Record, &e.Address, &e.Method, &e.Path)
 	e.Sandbox, e.Secrets, e.Withheld = "", safeList(e.Secrets), safeList(e.Withheld)
 	return e
 }

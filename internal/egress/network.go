@@ -87,9 +87,9 @@ func (n *Network) start(o Options, known names.Saved, restore link.Change) error
 
 // label has the kernel keep a name, so that it outlives this process too.
 func (n *Network) label(c names.Change) error {
-	change := link.Change{Label: map[netip.Addr]string{c.Add.Address(): c.Add.Name}}
+	change := link.Change{Label: map[netip.Addr]string{c.Add.LabelKey(): c.Add.Name}}
 	if c.Evict != nil {
-		change.Unlabel = []netip.Addr{c.Evict.Address()}
+		change.Unlabel = []netip.Addr{c.Evict.LabelKey()}
 	}
 	return n.link.Change(change)
 }

@@ -164,6 +164,7 @@ func (l *legacy) sandbox(e *Engine) (*Sandbox, status) {
 	for _, k := range record.Secrets {
 		p.Secrets = append(p.Secrets, api.Secret{
 			Name: k.Name, Value: string(k.Value), Hosts: k.Hosts, Headers: k.Headers, Expires: k.Expires,
+			Query: k.Query, Body: k.Body, AWS: k.AWS,
 			// The first release recorded values that are too short to scrub.
 			Unscrubbed: k.Unscrubbed || len(k.Value) < gateway.MinScrubBytes,
 		})

@@ -46,6 +46,7 @@ type keptSecret struct {
 	Headers    []string  `json:"headers,omitempty"`
 	Expires    time.Time `json:"expires,omitzero"`
 	Unscrubbed bool      `json:"unscrubbed,omitempty"`
+	secretPlaces
 }
 
 // keptRecord is stored.
@@ -112,7 +113,7 @@ func (l *ledger) write(st status) error {
 	live := &liveRecord{Settings: st.settings, Shape: l.shape}
 	if st.policy != nil && st.state != api.Closed {
 		for _, s := range st.policy.secrets {
-			live.Secrets = append(live.Secrets, keptSecret{s.Name, []byte(s.Value), s.Hosts, s.Headers, s.Expires, s.Unscrubbed})
+			live.Secrets = append(live.Secrets, keptSecret{s.Name, []byte(s.Value), s.Hosts, s.Headers, s.Expires, s.Unscrubbed, placesOf(s)})
 		}
 	}
 	var kept *keptRecord

@@ -20,6 +20,15 @@ type compiledPolicy struct {
 	rules   *gateway.Rules
 }
 
+// secretPlaces is stored with a secret. It says where that may go, besides headers.
+type secretPlaces struct {
+	Query []string `json:"query,omitempty"`
+	Body  []string `json:"body,omitempty"`
+	AWS   string   `json:"aws,omitempty"`
+}
+
+func placesOf(s api.Secret) secretPlaces { return secretPlaces{s.Query, s.Body, s.AWS} }
+
 // compilePolicy returns nil for nil.
 func compilePolicy(p *api.Policy) (*compiledPolicy, error) {
 	if p == nil {
@@ -38,7 +47,7 @@ func compileStored(saved *settings) (*compiledPolicy, error) {
 	stored := cmp.Or(saved.Policy, &api.Policy{})
 	lost := *stored
 	for _, s := range saved.Secrets {
-		lost.Secrets = append(lost.Secrets, api.Secret{Name: s.Name, Hosts: s.Hosts})
+		lost.Secrets = append(lost.Secrets, api.Secret{Name: s.Name, Hosts: s.Hosts, Query: s.Query, Body: s.Body, AWS: s.AWS})
 	}
 	rules, err := gateway.CompileLost(lost)
 	if err != nil {
@@ -58,6 +67,7 @@ func clonePolicy(p *api.Policy) api.Policy {
 	for i := range own.Secrets {
 		s := &own.Secrets[i]
 		s.Hosts, s.Headers = slices.Clone(s.Hosts), slices.Clone(s.Headers)
+		s.Query, s.Body = slices.Clone(s.Query), slices.Clone(s.Body)
 	}
 	return own
 }
@@ -66,7 +76,7 @@ func clonePolicy(p *api.Policy) api.Policy {
 func (p *compiledPolicy) describe(saved *settings) {
 	saved.Policy, saved.Secrets = p.stored, nil
 	for _, s := range p.secrets {
-		saved.Secrets = append(saved.Secrets, secretName{s.Name, s.Hosts})
+		saved.Secrets = append(saved.Secrets, secretName{s.Name, s.Hosts, placesOf(s)})
 	}
 }
 

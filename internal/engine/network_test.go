@@ -36,6 +36,23 @@ func TestAPolicyIsStoredWholeAndSharesNothing(t *testing.T) {
 	assert.Equal(t, parse(), clonePolicy(saved.Policy))
 }
 
+func TestASecretKeepsItsPlacesWhereverItIsStored(t *testing.T) {
+	hosts := []string{"example.com"}
+	given := api.Policy{Secrets: []api.Secret{
+		{Name: "A", Value: "a long value", Hosts: hosts, Query: []string{"key"}, Body: []string{"client_secret"}},
+		{Name: "B", Value: "a long value", Hosts: hosts, AWS: "secret-key"},
+	}}
+	r := newRig(t, durable)
+	id := r.create(func(spec *api.Spec) { spec.Policy = &given }).ID()
+	r.reopen()
+	adopted := r.find(id).current()
+	assert.Equal(t, given.Secrets, adopted.policy.secrets)
+
+	lost, err := compileStored(&adopted.settings)
+	require.NoError(t, err)
+	assert.Regexp(t, `"query":\["key"\],"body":\["client_secret"\].*"aws":"secret-key"`, string(lost.rules.Source()))
+}
+
 func TestBadNetworkSettingsAreInvalid(t *testing.T) {
 	check := func(u setup.Upstream) error {
 		_, err := WithDefaults(setup.Config{Upstream: u})

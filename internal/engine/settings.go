@@ -48,6 +48,7 @@ type settings struct {
 type secretName struct {
 	Name  string   `json:"name"`
 	Hosts []string `json:"hosts"`
+	secretPlaces
 }
 
 // upgrade brings settings that have just been read to this version. suspended is when the

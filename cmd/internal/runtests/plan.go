@@ -19,6 +19,8 @@ var fullOnly = []string{
 	"TestRemoteSandboxHasOneOwner",
 	// TestDaemonLosesNothingByDefault and TestRestartIsTheWayOutOfAnotherCPU restart guests.
 	"TestRestartHasWhatTheGuestSynced",
+	// TestNetworkServesWhatAgentsAskFor signs in a guest, and TestEmulatedAWSClientsWorkWithPlaceholders runs this SDK.
+	"TestNetworkAWSSDKWorksWithPlaceholders",
 }
 
 const (

@@ -3,6 +3,7 @@ package gateway
 import (
 	"context"
 	"net"
+	"net/http"
 	"net/netip"
 	"testing"
 
@@ -12,6 +13,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/api/setup"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
@@ -26,7 +28,7 @@ func TestDNSIsAnsweredWithoutLeavingTheHost(t *testing.T) {
 	}{
 		{"WwW.Example.com", dnsmessage.TypeA, dnsmessage.RCodeSuccess, 1},
 		{"www.example.com", dnsmessage.TypeAAAA, dnsmessage.RCodeSuccess, 0},
-		{"www.example.com", dnsmessage.TypeTXT, dnsmessage.RCodeSuccess, 0},
+		{"www.example.com", dnsmessage.TypeMX, dnsmessage.RCodeSuccess, 0},
 		{"example.com", dnsmessage.TypeA, dnsmessage.RCodeNameError, 0},
 		{"bad.example.com", dnsmessage.TypeA, dnsmessage.RCodeNameError, 0},
 		{"www.example.com.example.org", dnsmessage.TypeAAAA, dnsmessage.RCodeNameError, 0},
@@ -59,7 +61,36 @@ func TestAddressesSurviveAForkButNotItsPolicy(t *testing.T) {
 	assert.Equal(t, "hello from b.example.com", fork.get("http://"+b.String(), "Host", "b.example.com").body)
 	expectCut(t, fork.dial(a.String()+":80"))
 	assert.Equal(t, "--allow a.example.com", fork.await(api.EventConnect, false).Flag)
-	expectCut(t, fork.dial("198.18.200.1:80"))
+	expectCut(t, fork.dial("44.128.200.1:80"))
+}
+
+func TestAnAddressFromTheFirstReleaseStillStandsForItsName(t *testing.T) {
+	w := newWorld(t)
+	w.serve(greet)
+	stored, err := names.FromLabels(map[netip.Addr]string{netip.MustParseAddr("198.18.1.2"): "a.example.com"})
+	require.NoError(t, err)
+	b := w.boxOn(w.gateway(setup.Upstream{}), compile(t, "allow a.example.com"), stored)
+	assert.Equal(t, "hello from a.example.com", b.get("http://198.18.1.2", "Host", "a.example.com").body)
+	assert.Equal(t, "44.128.1.2", b.lookup("a.example.com").String())
+}
+
+func TestRulesForTheSyntheticRangeApplyOnlyToWhatNamesResolveTo(t *testing.T) {
+	const inRange = "44.128.7.7"
+	w := newWorld(t)
+	w.serve(greet)
+	serveOn(t, w.listen(inRange+":80"), nil, http.HandlerFunc(greet))
+	w.resolve("inside.example.com", inRange)
+	b := w.box("allow *.example.com\ndeny 44.0.0.0/8")
+	addr := b.lookup("a.example.com")
+	assert.True(t, addr.IsGlobalUnicast() && !addr.IsPrivate(), addr)
+	assert.Equal(t, 200, b.get("http://a.example.com").status)
+
+	b.update("allow *.example.com")
+	assert.Contains(t, b.get("http://inside.example.com").body, "resolves to a reserved address; to allow it, add --allow tcp://"+inRange+":80")
+	b.update("allow *.example.com\nallow " + inRange)
+	assert.Equal(t, 200, b.get("http://inside.example.com").status)
+	expectCut(t, b.dial(inRange+":80"))
+	assert.Equal(t, "the gateway gave this address to no name", b.await(api.EventConnect, false).Reason)
 }
 
 func FuzzAnswer(f *testing.F) {
@@ -68,7 +99,7 @@ func FuzzAnswer(f *testing.F) {
 	f.Add([]byte("\x00\x07\x00\x00\x00\x02\x00\x00\x00\x00\x00\x00\xc0\x0c"))
 	b := newWorld(f).boxWith(setup.Upstream{Limits: setup.TrafficLimits{LookupsPerSecond: maxLimit}}, "allow example.com")
 	f.Fuzz(func(t *testing.T, query []byte) {
-		packed := b.answer(query)
+		packed := b.answer(query).pack(maxUDPReply)
 		if packed == nil {
 			return
 		}

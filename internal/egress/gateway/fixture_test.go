@@ -298,7 +298,7 @@ func question(name string, kind dnsmessage.Type) []byte {
 // lookup returns the zero address if the name has none.
 func (b *box) lookup(name string) netip.Addr {
 	var reply dnsmessage.Message
-	if reply.Unpack(b.answer(question(name, dnsmessage.TypeA))) != nil || len(reply.Answers) == 0 {
+	if reply.Unpack(b.answer(question(name, dnsmessage.TypeA)).pack(maxUDPReply)) != nil || len(reply.Answers) == 0 {
 		return netip.Addr{}
 	}
 	return netip.AddrFrom4(reply.Answers[0].Body.(*dnsmessage.AResource).A)
@@ -375,6 +375,10 @@ func do(t testing.TB, c *http.Client, method, url string, headers ...string) rep
 			r.Header.Add(pair[0], pair[1])
 		}
 	}
+	return exchangeWith(t, c, r)
+}
+
+func exchangeWith(t testing.TB, c *http.Client, r *http.Request) reply {
 	response, err := c.Do(r)
 	require.NoError(t, err)
 	defer response.Body.Close()

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -15,14 +16,15 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/sigv4"
 )
 
 // An exchange is an allowed request and its response.
 type exchange struct {
 	*session
 	event    event
-	header   http.Header // with the secrets in it
-	swap     swap
+	message  // with the secrets in it
+	swap     *swap
 	scrubber *scrubber // nil if there is nothing to scrub
 	limited  bool      // a rule or a secret may depend on the path
 }
@@ -43,10 +45,15 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 	x.scrubber.request(x.header)
 	in := r.WithContext(r.Context())
 	in.Header, in.Body, in.Trailer = x.header, body, nil
+	if x.held {
+		body.ended.Store(true)
+		in.Body, in.ContentLength, in.TransferEncoding = io.NopCloser(bytes.NewReader(x.body)), int64(len(x.body)), nil
+		in.Header.Del("Expect") // The gateway has answered it.
+	}
 	proxy := httputil.ReverseProxy{
 		Transport: x.session, BufferPool: buffers, ErrorLog: quiet,
 		Rewrite: func(p *httputil.ProxyRequest) {
-			p.Out.URL = &url.URL{Scheme: "http", Host: x.hostPort(), Path: r.URL.Path, RawPath: r.URL.RawPath, RawQuery: r.URL.RawQuery, ForceQuery: r.URL.ForceQuery}
+			p.Out.URL = &url.URL{Scheme: "http", Host: x.hostPort(), Path: r.URL.Path, RawPath: r.URL.RawPath, RawQuery: x.query, ForceQuery: r.URL.ForceQuery}
 			if x.secure {
 				p.Out.URL.Scheme = "https"
 			}
@@ -57,6 +64,7 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 			}
 			// A server that expects no body may read one as a further request.
 			p.Out.Close = r.ContentLength != 0 && r.Method != http.MethodPost && r.Method != http.MethodPut && r.Method != http.MethodPatch
+			x.swap.signing.sign(p.Out, x.scrubber)
 		},
 		ModifyResponse: func(response *http.Response) error {
 			response.Header.Del("Alt-Svc") // It offers HTTP/3, which is not carried.
@@ -113,6 +121,8 @@ func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 		e.Reason = "the server's certificate is not trusted: " + untrusted.Err.Error()
 	} else if refused, ok := errors.AsType[unscrubbable](err); ok {
 		e.Reason = refused.Error()
+	} else if errors.Is(err, sigv4.ErrChunk) {
+		e.Reason = sigv4.ErrChunk.Error()
 	}
 	if r.Context().Err() == nil {
 		x.network.audit.record(e)
@@ -124,6 +134,15 @@ func (x *exchange) fail(w http.ResponseWriter, r *http.Request, err error) {
 // does, with a request that is checked afresh.
 func (s *session) RoundTrip(r *http.Request) (*http.Response, error) {
 	s.once.Do(func() { s.transport = s.newTransport(r.ProtoMajor) })
+	if path := r.URL.RawPath; path != "" && path != r.URL.EscapedPath() {
+		// Only an opaque URL is written as it is. With two slashes first it is taken to
+		// begin with a host, and then HTTP/1 sends it whole, which is what a proxy needs.
+		if s.transport.Proxy != nil || strings.HasPrefix(path, "//") {
+			path = "//" + r.Host + path
+		}
+		r = r.Clone(r.Context())
+		r.URL.Opaque = path
+	}
 	return s.transport.RoundTrip(r)
 }
 

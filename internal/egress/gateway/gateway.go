@@ -28,6 +28,7 @@ var routerAddr = netip.MustParseAddr(netfilter.GatewayAddr)
 // Gateway holds what all of an engine's sandboxes share.
 type Gateway struct {
 	resolver    setup.Resolver
+	records     func(context.Context, RecordQuery) (Records, error)
 	roots       func() *x509.CertPool
 	proxy       *url.URL
 	proxyByName bool
@@ -63,6 +64,7 @@ func open(u setup.Upstream, hostRoots func() []byte) (*Gateway, error) {
 		resolver: u.Resolver, proxyByName: u.ProxyByName,
 		dial: new(net.Dialer).DialContext, isHost: hostroute.IsHost, helloTimeout: helloTimeout,
 	}
+	g.records = func(ctx context.Context, q RecordQuery) (Records, error) { return q.Ask(ctx, u.Resolver) }
 	// Both have just been checked.
 	g.proxy, _ = parseProxy(u.Proxy)
 	g.limits, _ = withDefaults(u.Limits)

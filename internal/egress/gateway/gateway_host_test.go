@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -146,6 +147,8 @@ func TestHostAGuestGainsNothingByChoosingAddresses(t *testing.T) {
 	g := l.guest("allow good.example.com internal")
 	assert.Equal(t, "hello from good.example.com", do(t, g.client(2), "GET", "https://good.example.com").body)
 
+	assert.Equal(t, 200, do(t, g.client(1), "GET", "http://198.18.0.1", "Host", "good.example.com").status, "as a guest of the first release has it")
+
 	_, err := g.connect(t.Context(), "tcp", "other.example.com:443")
 	require.ErrorContains(t, err, "no such host")
 	g.refused(serverAddr + ":443")
@@ -159,7 +162,7 @@ func TestHostAGuestGainsNothingByChoosingAddresses(t *testing.T) {
 	assert.Equal(t, 403, do(t, g.client(1), "GET", "https://good.example.com", "Host", "other.example.com").status)
 
 	lookups, _ := l.seen()
-	assert.Equal(t, []string{"good.example.com."}, lookups)
+	assert.Equal(t, []string{"good.example.com."}, slices.Compact(lookups))
 	g.countDrops()
 	g.Close()
 	assert.ElementsMatch(t, []string{
@@ -171,7 +174,7 @@ func TestHostAGuestGainsNothingByChoosingAddresses(t *testing.T) {
 		"tcp good.example.com:22: no rule allows port 22 of this name; to allow it, add --allow good.example.com:22",
 		"GET good.example.com:443/: the request's host is other.example.com, but the connection is to good.example.com",
 	}, g.denials())
-	g.refused("198.18.0.1:443")
+	g.refused("44.128.0.1:443")
 }
 
 func TestHostTheHostIsClosedEvenInsideAnAllowedRange(t *testing.T) {

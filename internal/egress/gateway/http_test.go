@@ -47,6 +47,55 @@ func TestAllowedRequestsArriveUnchanged(t *testing.T) {
 	})
 }
 
+// sendTarget sends a request whose target no client has tidied.
+func sendTarget(t *testing.T, c *http.Client, scheme, target string) int {
+	r, err := http.NewRequestWithContext(t.Context(), http.MethodGet, scheme+"://example.com", nil)
+	require.NoError(t, err)
+	r.URL.Opaque = target
+	if strings.HasPrefix(target, "//") {
+		r.URL.Opaque = "//example.com" + target
+	}
+	response, err := c.Do(r)
+	require.NoError(t, err)
+	require.NoError(t, response.Body.Close())
+	return response.StatusCode
+}
+
+func TestATargetIsForwardedByteForByte(t *testing.T) {
+	targets := []string{"/a%2Fb/x|y", "/@acme%2flib", "/%41%2f%7e/é\xff?q=|%2f%zz", "/a%2Fb|?", "//a%2Fb"}
+	for _, odd := range "\"<>[\\]^`{|}!$&'()*+,;=:@~" {
+		targets = append(targets, "/a%2fb/"+string(odd))
+	}
+	eachVersion(t, func(t *testing.T, version int) {
+		w := newWorld(t)
+		requests := w.serve(greet)
+		b := w.box("allow example.com")
+		c := b.client(version)
+		for _, scheme := range []string{"http", "https"} {
+			for _, target := range targets {
+				require.Equal(t, 200, sendTarget(t, c, scheme, target), target)
+				assert.Equal(t, target, (<-requests).RequestURI)
+				path, _, _ := strings.Cut(target, "?")
+				assert.Equal(t, Printable(path), b.await(api.EventRequest, true).Path)
+			}
+			require.Equal(t, 200, sendTarget(t, c, scheme, "//a%2Fb|"))
+			r := <-requests
+			assert.Equal(t, map[int]string{1: "http://example.com//a%2Fb|", 2: "//a%2Fb|"}[r.ProtoMajor], r.RequestURI)
+			b.await(api.EventRequest, true)
+		}
+	})
+}
+
+func TestATargetThatAServerWouldCutShortIsRefused(t *testing.T) {
+	w := newWorld(t)
+	requests := w.serve(greet)
+	c := w.box("allow example.com").client(2)
+	for _, target := range []string{"/a HTTP/1.0", "/a#b"} {
+		assert.Equal(t, 403, sendTarget(t, c, "https", target), target)
+	}
+	assert.Empty(t, requests)
+}
+
 func TestAnotherNameOnTheSameAddressIsRefusedEveryWay(t *testing.T) {
 	w := newWorld(t)
 	requests := w.serve(greet)

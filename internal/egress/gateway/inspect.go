@@ -35,8 +35,7 @@ var quiet = log.New(io.Discard, "", 0)
 
 // inspect serves the flow as HTTP, inside TLS or not, as the guest chooses.
 func (f *flow) inspect(allowed policy.Decision) {
-	port := f.addr.Port()
-	web, timeout := port == 80 || port == 443, f.network.helloTimeout
+	web, timeout := policy.IsWebPort(f.addr.Port()), f.network.helloTimeout
 	if web {
 		timeout = headerTimeout
 	}

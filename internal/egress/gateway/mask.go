@@ -3,7 +3,6 @@ package gateway
 import (
 	"bytes"
 	"encoding/base64"
-	"encoding/json"
 	"net/url"
 	"slices"
 	"strings"
@@ -13,12 +12,18 @@ import (
 // found by chance, and where it was masked would give it away.
 const MinScrubBytes = 8
 
-// spellings returns the ways in which a server is likely to repeat a value.
-func spellings(value string) []string {
-	quoted, _ := json.Marshal(value) // a string cannot fail
-	inJSON := string(quoted[1 : len(quoted)-1])
+// spellings returns the ways in which a server is likely to repeat any of the values.
+func spellings(values ...string) (all []string) {
+	for _, value := range values {
+		all = append(all, spell(value)...)
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}
+
+func spell(value string) []string {
 	plainJSON := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\t", `\t`).Replace(value)
-	all := []string{value, url.QueryEscape(value), url.PathEscape(value), inJSON, plainJSON, strings.ReplaceAll(plainJSON, "/", `\/`)}
+	all := []string{value, url.QueryEscape(value), url.PathEscape(value), escapeJSON(value), plainJSON, strings.ReplaceAll(plainJSON, "/", `\/`)}
 	// Inside longer base64, a value starts at one of three places in a group. The
 	// characters at its ends depend on its neighbours too.
 	for before := range 3 {
@@ -29,8 +34,7 @@ func spellings(value string) []string {
 			all = append(all, text, url.QueryEscape(text), strings.ReplaceAll(text, "/", `\/`))
 		}
 	}
-	slices.Sort(all)
-	return slices.Compact(all)
+	return all
 }
 
 // needles is what must not reach a guest.

@@ -39,8 +39,9 @@ const (
 	// GetRoots returns the certificates that the host trusts, as PEM.
 	GetRoots     calls.Method[calls.None, []byte]    = "roots"
 	GetHostFiles calls.Method[calls.None, HostFiles] = "host-files"
-	// Lookup is for an engine that has a resolver of its own.
-	Lookup calls.Method[string, []netip.Addr] = "lookup"
+	// Lookup and LookupRecords are for an engine that has a resolver of its own.
+	Lookup        calls.Method[string, []netip.Addr] = "lookup"
+	LookupRecords calls.Method[RecordQuery, Records] = "records"
 )
 
 // Settings is how allowed traffic leaves the host.

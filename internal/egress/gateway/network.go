@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
@@ -52,6 +54,8 @@ type Network struct {
 
 	limits                                               setup.TrafficLimits
 	connections, upstreams, requests, datagrams, lookups quota
+	recordLookups                                        quota
+	heldBytes                                            *semaphore.Weighted
 	helloTimeout                                         time.Duration
 
 	mu     sync.Mutex
@@ -72,6 +76,9 @@ func (g *Gateway) serve(listener net.Listener, packets PacketConn, o Options) *N
 		requests:    newQuota("requests", l.Requests, l.RequestsPerSecond),
 		datagrams:   newQuota("new UDP flows", 0, l.ConnectionsPerSecond),
 		lookups:     newQuota("DNS queries", 0, l.LookupsPerSecond),
+
+		recordLookups: newQuota("SRV and TXT lookups", maxRecordLookups, 0),
+		heldBytes:     semaphore.NewWeighted(maxHeldBytes),
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.audit.start(o.Events)

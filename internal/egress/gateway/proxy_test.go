@@ -106,3 +106,11 @@ func TestBadConfigIsRefused(t *testing.T) {
 		assert.NotContains(t, err.Error(), "s3cret")
 	}
 }
+
+func TestAProxyThatGoesByNameGetsPlainHTTPAsRequestsUnderPublicToo(t *testing.T) {
+	w := newWorld(t)
+	asked := w.serveProxy("http")
+	b := w.boxWith(setup.Upstream{Proxy: "user:pass@proxy.example.com:3128", ProxyByName: true}, "allow public")
+	assert.Equal(t, 200, sendTarget(t, b.client(1), "http", "/a%2Fb/x|y"))
+	assert.Equal(t, "GET http://example.com/a%2Fb/x|y", <-asked)
+}

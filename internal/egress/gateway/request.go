@@ -1,9 +1,11 @@
 package gateway
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/http"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -68,10 +70,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.unseen.Store(false)
 	n := s.network
 	e := s.event(api.EventRequest)
-	e.Method, e.Path = r.Method, r.URL.EscapedPath()
-	if e.Path == "" {
-		e.Path = "/"
-	}
+	e.Method, e.Path = r.Method, rawPath(r.URL)
 	if isWebSocket(r) {
 		e.Method = policy.WebSocket
 	}
@@ -93,16 +92,25 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
+	asked := request{s.name, s.addr.Port(), s.secure, append([]string{e.Method}, overrides(r.Header)...), e.Path}
+	x := &exchange{session: s, event: e, message: message{header: r.Header.Clone(), query: r.URL.RawQuery}}
+	if n.currentRules().needsBody(r.Header, asked) {
+		held := &heldBody{source: r.Body, room: n.heldBytes}
+		defer held.release()
+		if status, d := held.readInto(&x.message, r.ContentLength); !d.Allowed {
+			refuse(status, d)
+			return
+		}
+	}
+
 	// Secrets are chosen before the grant exists, and the grant checks them
 	// again, so an update in between cannot let a withdrawn one out.
-	asked := request{s.name, s.addr.Port(), s.secure, append([]string{e.Method}, overrides(r.Header)...), e.Path}
-	x := &exchange{session: s, event: e, header: r.Header.Clone()}
 	rules := n.currentRules()
-	x.swap = rules.swapSecrets(x.header, asked)
+	x.swap = rules.swapSecrets(r, &x.message, asked)
 	x.scrubber = rules.scrubberFor(asked, x.swap.undo)
 	g := &grant{event: e, cut: s.cut, check: func(rules *Rules) policy.Decision {
 		d := asked.decide(rules.matcher)
-		if reason := x.swap.revoked(rules, asked); d.Allowed && reason != "" {
+		if reason := x.swap.revoked(rules); d.Allowed && reason != "" {
 			return refusal(reason)
 		}
 		return d
@@ -123,6 +131,10 @@ func (s *session) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	x.forward(w, r)
 }
 
+// rawPath returns a request's path as the guest wrote it. EscapedPath would not, if that has
+// a byte such as | which it wants escaped: it would then decode each %2F too.
+func rawPath(u *url.URL) string { return cmp.Or(u.RawPath, u.EscapedPath(), "/") }
+
 // checkForm refuses a request that is not plainly for the flow's own name.
 func (s *session) checkForm(r *http.Request) policy.Decision {
 	switch {
@@ -132,7 +144,7 @@ func (s *session) checkForm(r *http.Request) policy.Decision {
 		return refusal("not an HTTP method")
 	case len(overrides(r.Header)) > 1 || slices.ContainsFunc(overrides(r.Header), func(m string) bool { return !httpguts.ValidHeaderFieldName(m) }):
 		return refusal("the request's method override is not one method")
-	case r.URL.Opaque != "" || strings.Contains(r.URL.RawQuery, " "):
+	case r.URL.Opaque != "" || strings.ContainsAny(rawPath(r.URL), " #") || strings.Contains(r.URL.RawQuery, " "):
 		return refusal("the request's target is malformed")
 	}
 	// HTTP/2 can carry a Host beside its :authority.

@@ -108,22 +108,48 @@ func (r *hostResolver) LookupNetIP(ctx context.Context, network, name string) (a
 		}
 	}
 	for _, query := range append(queries, bare+".") {
-		if addrs, err = r.ask(ctx, s.servers, network, query); err == nil {
+		err = r.ask(ctx, func(ctx context.Context, server *net.Resolver) (err error) {
+			addrs, err = server.LookupNetIP(ctx, network, query)
+			return err
+		})
+		if err == nil {
 			break
 		}
 	}
 	return addrs, err
 }
 
+// LookupSRV takes a name that ends in a dot.
+func (r *hostResolver) LookupSRV(ctx context.Context, service, proto, name string) (cname string, records []*net.SRV, err error) {
+	err = r.ask(ctx, func(ctx context.Context, server *net.Resolver) (err error) {
+		cname, records, err = server.LookupSRV(ctx, service, proto, name)
+		return err
+	})
+	return cname, records, err
+}
+
+// LookupTXT takes a name that ends in a dot.
+func (r *hostResolver) LookupTXT(ctx context.Context, name string) (records []string, err error) {
+	err = r.ask(ctx, func(ctx context.Context, server *net.Resolver) (err error) {
+		records, err = server.LookupTXT(ctx, name)
+		return err
+	})
+	return records, err
+}
+
 // ask tries each server, and then each again, until one has an answer.
-func (r *hostResolver) ask(ctx context.Context, servers []netip.Addr, network, query string) (addrs []netip.Addr, err error) {
-	for _, server := range slices.Concat(servers, servers) {
+func (r *hostResolver) ask(ctx context.Context, lookup func(context.Context, *net.Resolver) error) error {
+	s, err := r.settings(ctx)
+	if err != nil {
+		return err
+	}
+	for _, server := range slices.Concat(s.servers, s.servers) {
 		address := netip.AddrPortFrom(server, cmp.Or(r.port, dnsPort)).String()
-		resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		resolver := &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, address)
 		}}
 		attempt, cancel := context.WithTimeout(ctx, serverTimeout)
-		addrs, err = resolver.LookupNetIP(attempt, network, query)
+		err = lookup(attempt, resolver)
 		cancel()
 		failure, failed := errors.AsType[*net.DNSError](err)
 		if !failed {
@@ -134,5 +160,5 @@ func (r *hostResolver) ask(ctx context.Context, servers []netip.Addr, network, q
 			break
 		}
 	}
-	return addrs, err
+	return err
 }

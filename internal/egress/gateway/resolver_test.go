@@ -24,10 +24,16 @@ func nameServer(t *testing.T, name string, address [4]byte) (port uint16) {
 				return
 			}
 			m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-			if q := m.Questions[0]; q.Name.String() != name {
+			q := m.Questions[0]
+			body := map[dnsmessage.Type]dnsmessage.ResourceBody{
+				dnsmessage.TypeA:   &dnsmessage.AResource{A: address},
+				dnsmessage.TypeSRV: &dnsmessage.SRVResource{Port: 7, Target: q.Name},
+				dnsmessage.TypeTXT: &dnsmessage.TXTResource{TXT: []string{"a=", "b"}},
+			}[q.Type]
+			if q.Name.String() != name {
 				m.RCode = dnsmessage.RCodeNameError
-			} else if q.Type == dnsmessage.TypeA {
-				m.Answers = []dnsmessage.Resource{{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: &dnsmessage.AResource{A: address}}}
+			} else if body != nil {
+				m.Answers = []dnsmessage.Resource{{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: body}}
 			}
 			answer, _ := m.Pack()
 			_, _ = server.WriteTo(answer, from)
@@ -50,5 +56,14 @@ func TestNamesResolveByTheHostsFiles(t *testing.T) {
 		addrs, err := r.LookupNetIP(t.Context(), "ip", name)
 		assert.Equal(t, want, fmt.Sprint(addrs), name)
 		assert.Equal(t, want == "[]", err != nil, "%s: %v", name, err)
+	}
+	for query, want := range map[RecordQuery]Records{
+		{"db.corp.example.com", recordSRV}: {SRV: []*net.SRV{{Target: "db.corp.example.com.", Port: 7}}},
+		{"db.corp.example.com", recordTXT}: {TXT: [][]byte{[]byte("a=b")}},
+		{"db", recordTXT}:                  {},
+	} {
+		got, err := query.Ask(t.Context(), r)
+		require.NoError(t, err)
+		assert.Equal(t, want, got, query)
 	}
 }

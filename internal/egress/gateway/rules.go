@@ -12,7 +12,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/netfilter"
 )
 
-const dnsPort = 53
+const dnsPort, httpPort = 53, 80
 
 // Rules is a policy and its secrets, compiled. It is immutable, so forks may
 // share one.
@@ -39,13 +39,17 @@ type source struct {
 // [ErrInvalidSecret].
 func Compile(p api.Policy) (*Rules, error) { return compileFor(p, false) }
 
-// CompileLost is Compile for secrets of which only the names and hosts are left. A request
+// CompileLost is Compile for secrets whose values and headers are gone. A request
 // that needs one is refused, with the reason.
 func CompileLost(p api.Policy) (*Rules, error) {
 	lost := p.Secrets
 	p.Secrets = nil
 	for _, s := range lost {
-		p.Secrets = append(p.Secrets, api.Secret{Name: s.Name, Value: Placeholder(s.Name), Hosts: s.Hosts, Headers: []string{anyHeader}, Unscrubbed: true})
+		s.Value, s.Unscrubbed = Placeholder(s.Name), true
+		if awsPart(s) == "" {
+			s.Headers = []string{anyName}
+		}
+		p.Secrets = append(p.Secrets, s)
 	}
 	return compileFor(p, true)
 }
@@ -86,6 +90,15 @@ func (s *source) compile() (*Rules, error) {
 	return r, nil
 }
 
+// Connect is the matcher's, but the rule for the public internet passes no secret's host through.
+func (r *Rules) Connect(name string, port uint16) policy.Decision {
+	d := r.matcher.Connect(name, port)
+	if d.AsPublic && slices.ContainsFunc(r.secrets, func(s *secret) bool { return s.needsInspection(name, port) }) {
+		d.PassThrough, d.AsPublic = false, false
+	}
+	return d
+}
+
 // Layers returns what nftables must let through to the gateway.
 func (r *Rules) Layers() []netfilter.Layer { return r.layers }
 
@@ -107,13 +120,14 @@ var linkRange = netip.PrefixFrom(routerAddr, netfilter.PrefixBits).Masked()
 // layersOf puts the gateway's own addresses first, so that no address rule
 // opens or closes them.
 func layersOf(m *policy.Matcher) []netfilter.Layer {
-	all := []policy.PortRange{{First: 0, Last: 65535}}
+	all, namePorts := []policy.PortRange{{First: 0, Last: 65535}}, m.NamePorts()
 	tiers := append([]policy.Tier{
 		{Allow: true, Spans: []policy.Span{
 			{Prefix: netip.PrefixFrom(routerAddr, 32), Ports: []policy.PortRange{{First: dnsPort, Last: dnsPort}}},
-			{Prefix: names.Range, Protocol: "tcp", Ports: m.NamePorts()},
+			{Prefix: names.Range, Protocol: "tcp", Ports: namePorts},
+			{Prefix: names.FirstRange, Protocol: "tcp", Ports: namePorts},
 		}},
-		{Spans: []policy.Span{{Prefix: linkRange, Ports: all}, {Prefix: names.Range, Ports: all}}},
+		{Spans: []policy.Span{{Prefix: linkRange, Ports: all}, {Prefix: names.Range, Ports: all}, {Prefix: names.FirstRange, Ports: all}}},
 	}, m.Tiers()...)
 
 	layers := make([]netfilter.Layer, len(tiers))
@@ -157,7 +171,7 @@ type target struct {
 
 func (n *Network) target(protocol string, addr netip.AddrPort) target {
 	t := target{protocol: protocol, addr: addr}
-	if names.Range.Contains(addr.Addr()) {
+	if names.IsSynthetic(addr.Addr()) {
 		t.name = n.names.Name(addr.Addr())
 	} else if !linkRange.Contains(addr.Addr()) {
 		t.dst = policy.Classify(addr, n.gateway.isHost)
@@ -171,7 +185,7 @@ func (t target) decide(r *Rules) policy.Decision {
 		return r.Connect(t.name, t.addr.Port())
 	case t.name != "":
 		return refusal("names are reached over TCP only")
-	case names.Range.Contains(t.addr.Addr()):
+	case names.IsSynthetic(t.addr.Addr()):
 		return refusal("the gateway gave this address to no name")
 	case linkRange.Contains(t.addr.Addr()):
 		return refusal("the gateway serves only DNS")

@@ -24,6 +24,9 @@ type scrubber struct {
 	needles
 	// undo holds pairs: what was sent, and what the guest wrote.
 	undo []string
+	// whole is set unless all its secrets are AWS's. Only a failure repeats those, and S3's
+	// clients need objects as they are stored, and in ranges.
+	whole bool
 }
 
 // scrubberFor returns nil if the request's host can be given no secret to scrub.
@@ -32,6 +35,7 @@ func (r *Rules) scrubberFor(request request, undo []string) *scrubber {
 	for _, c := range r.secrets {
 		if len(c.spellings) > 0 && c.hosts.Lookup(request.name).Allowed {
 			s.add(c.spellings...)
+			s.whole = s.whole || !c.isAWS()
 		}
 	}
 	if len(s.texts) == 0 {
@@ -49,7 +53,7 @@ func (u unscrubbable) Error() string {
 
 // request asks for a response that can be searched.
 func (s *scrubber) request(h http.Header) {
-	if s == nil {
+	if s == nil || !s.whole {
 		return
 	}
 	for name := range h {
@@ -94,6 +98,9 @@ func (s *scrubber) response(r *http.Response, refused func(error)) error {
 	coding := strings.ToLower(strings.Join(r.Header.Values("Content-Encoding"), ","))
 	s.header(r.Header)
 	s.header(r.Trailer)
+	if !s.whole && r.StatusCode < http.StatusMultipleChoices {
+		return nil
+	}
 	r.Header.Del("Accept-Ranges")
 
 	body := &scrubbed{masker: masker{needles: &s.needles}, source: r.Body, refused: refused}

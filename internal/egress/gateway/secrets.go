@@ -2,14 +2,13 @@ package gateway
 
 import (
 	"crypto/sha256"
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"golang.org/x/net/http/httpguts"
 
@@ -22,6 +21,8 @@ const (
 	MaxSecrets     = 256
 	MaxSecretBytes = 16 << 10
 	maxSecretName  = 128
+	maxFields      = 64 // parameters and fields that one secret names
+	maxFieldBytes  = 256
 	maxSwaps       = 16 // placeholders replaced in one request
 )
 
@@ -35,8 +36,23 @@ var credentialHeaders = []string{
 	"X-Goog-Api-Key", "X-Jfrog-Art-Api", "X-Nuget-Apikey", "X-Subscription-Token", "X-Vault-Token", "Xi-Api-Key",
 }
 
-// anyHeader stands for every header, among [Secret.Headers].
-const anyHeader = "*"
+// anyName stands for every header, parameter or field.
+const anyName = "*"
+
+// A place is where a request holds a placeholder.
+type place struct {
+	kind placeKind
+	name string // of the header, the parameter, the field or the part of AWS credentials
+}
+
+type placeKind int
+
+const (
+	inHeader placeKind = iota
+	inQuery
+	inBody
+	inSignature
+)
 
 // ErrInvalidSecret is wrapped by every error about a secret.
 var ErrInvalidSecret = fmt.Errorf("%w secret", api.ErrInvalid)
@@ -51,7 +67,7 @@ func Placeholder(name string) string {
 type secret struct {
 	name, placeholder, value string
 	hosts                    *policy.Matcher
-	headers                  []string
+	places                   map[placeKind][]string
 	spellings                []string // none if it is unscrubbed
 	expires                  time.Time
 	lost                     bool
@@ -97,8 +113,12 @@ func compileSecret(s api.Secret) (_ *secret, err error) {
 		return nil, errors.New("it is bound to no host; name those that may get it")
 	case len(c.value) < MinScrubBytes && !s.Unscrubbed:
 		return nil, fmt.Errorf("its value is under %d bytes, too short to be found in responses; use a longer one, or mark it unscrubbed", MinScrubBytes)
-	case !s.Unscrubbed:
-		c.spellings = spellings(c.value)
+	}
+	if c.places, err = compilePlaces(s); err != nil {
+		return nil, err
+	}
+	if !s.Unscrubbed {
+		c.spellings = spellings(c.forms()...)
 	}
 	var hosts policy.Policy
 	for _, text := range s.Hosts {
@@ -112,128 +132,68 @@ func compileSecret(s api.Secret) (_ *secret, err error) {
 		rule.Internal = false // Where a name may resolve is for the policy to say.
 		hosts.Allow = append(hosts.Allow, rule)
 	}
-	for _, header := range s.Headers {
-		if !httpguts.ValidHeaderFieldName(header) {
-			return nil, fmt.Errorf("%q is not the name of a header", header)
-		}
-		c.headers = append(c.headers, http.CanonicalHeaderKey(header))
-	}
-	if len(c.headers) == 0 {
-		c.headers = credentialHeaders
-	}
 	c.hosts, err = policy.Compile(hosts)
 	return c, err
 }
 
-func (s *secret) boundTo(r request, header string) bool {
-	return r.secure && (slices.Contains(s.headers, anyHeader) || slices.Contains(s.headers, header)) && r.decide(s.hosts).Allowed
+func compilePlaces(s api.Secret) (map[placeKind][]string, error) {
+	if part := awsPart(s); part != "" {
+		switch {
+		case part != awsKeyID && part != awsSecretKey && part != awsSessionToken:
+			return nil, fmt.Errorf("its part of AWS credentials must be %s, %s or %s", awsKeyID, awsSecretKey, awsSessionToken)
+		case len(s.Headers)+len(s.Query)+len(s.Body) > 0:
+			return nil, errors.New("a part of AWS credentials is used only in signatures; remove its headers, query and body")
+		}
+		return map[placeKind][]string{inSignature: {part}}, nil
+	}
+	places := map[placeKind][]string{inQuery: s.Query, inBody: s.Body}
+	fields := slices.Concat(s.Query, s.Body)
+	switch {
+	case len(fields) > maxFields:
+		return nil, fmt.Errorf("it names more than %d parameters and fields", maxFields)
+	case slices.ContainsFunc(fields, func(name string) bool { return name == "" || len(name) > maxFieldBytes || !utf8.ValidString(name) }):
+		return nil, fmt.Errorf("the name of a parameter or a field is from 1 to %d bytes of UTF-8, such as client_secret", maxFieldBytes)
+	case len(s.Body) > 0 && !utf8.ValidString(s.Value):
+		return nil, errors.New("its value is not UTF-8, so it cannot go in a body")
+	}
+	for _, header := range s.Headers {
+		if !httpguts.ValidHeaderFieldName(header) {
+			return nil, fmt.Errorf("%q is not the name of a header", header)
+		}
+		places[inHeader] = append(places[inHeader], http.CanonicalHeaderKey(header))
+	}
+	if len(s.Headers) == 0 {
+		places[inHeader] = credentialHeaders
+	}
+	return places, nil
+}
+
+// forms returns the value as it is, and as it is sent.
+func (s *secret) forms() []string {
+	forms := []string{s.value}
+	if len(s.places[inQuery])+len(s.places[inBody]) > 0 {
+		forms = append(forms, escapeField(s.value), escapeJSON(s.value))
+	}
+	if s.isAWS() {
+		forms = append(forms, fmt.Sprintf("% x", s.value)) // S3 quotes a request in this way too.
+	}
+	return forms
+}
+
+// goesIn reports whether the request may carry the secret in some place of a kind.
+func (s *secret) goesIn(r request, kind placeKind) bool {
+	return r.secure && len(s.places[kind]) > 0 && r.decide(s.hosts).Allowed
+}
+
+func (s *secret) boundTo(r request, at place) bool {
+	names := s.places[at.kind]
+	return (slices.Contains(names, anyName) || slices.Contains(names, at.name)) && s.goesIn(r, at.kind)
+}
+
+// needsInspection covers the ports that the secret is bound to, and the host's web ports,
+// whose responses are scrubbed.
+func (s *secret) needsInspection(name string, port uint16) bool {
+	return s.hosts.Connect(name, port).Allowed || policy.IsWebPort(port) && s.hosts.Lookup(name).Allowed
 }
 
 func (s *secret) expired() bool { return !s.expires.IsZero() && !time.Now().Before(s.expires) }
-
-// A swap records what was done with the placeholders in one request.
-type swap struct {
-	used     []use
-	withheld []string
-	undo     []string // pairs: what was sent, and what the guest wrote
-	refusal  string   // why the request must not be sent
-}
-
-type use struct {
-	*secret
-	header string
-}
-
-// swapSecrets replaces the placeholders in h whose secrets are bound to the
-// request. The others stay, since a client may carry its headers along a
-// redirect, and a placeholder is worth nothing.
-func (r *Rules) swapSecrets(h http.Header, request request) (s swap) {
-	if len(r.secrets) == 0 {
-		return s
-	}
-	for header, values := range h {
-		for i, written := range values {
-			scheme, encoded, _ := strings.Cut(written, " ")
-			if header == "Authorization" && strings.EqualFold(scheme, "Basic") {
-				// This is how git and pip send a token.
-				if plain, err := base64.StdEncoding.DecodeString(encoded); err == nil {
-					if swapped := s.replace(r, string(plain), header, request); swapped != string(plain) {
-						sent := base64.StdEncoding.EncodeToString([]byte(swapped))
-						values[i], s.undo = scheme+" "+sent, append(s.undo, sent, encoded)
-					}
-					continue
-				}
-			}
-			values[i] = s.replace(r, written, header, request)
-		}
-	}
-	return s
-}
-
-// replace makes one pass, so that a value is never itself searched.
-func (s *swap) replace(r *Rules, text, header string, request request) string {
-	var out strings.Builder
-	for s.refusal == "" {
-		at := strings.Index(text, placeholderPrefix)
-		if at < 0 {
-			break
-		}
-		out.WriteString(text[:at])
-		text = text[at:]
-		read, write := placeholderPrefix, placeholderPrefix
-		if i := slices.IndexFunc(r.secrets, func(c *secret) bool { return strings.HasPrefix(text, c.placeholder) }); i >= 0 {
-			read, write = r.secrets[i].placeholder, s.choose(r.secrets[i], header, request)
-		}
-		out.WriteString(write)
-		text = text[len(read):]
-	}
-	return out.String() + text
-}
-
-// choose returns the secret's value or its placeholder.
-func (s *swap) choose(c *secret, header string, request request) string {
-	switch {
-	case len(s.used)+len(s.withheld) == maxSwaps:
-		s.refusal = fmt.Sprintf("a request may hold at most %d placeholders", maxSwaps)
-	case !c.boundTo(request, header):
-		s.withheld = append(s.withheld, c.name)
-	case c.lost:
-		s.refusal = "the value of the secret " + c.name + " is gone, as it is after a reboot, a move or a snapshot; give it again with the sandbox's policy"
-	case c.expired():
-		s.refusal = "the secret " + c.name + " has expired"
-	case slices.ContainsFunc(request.methods, echoes):
-		s.refusal = "the server would echo the secret " + c.name
-	default:
-		s.used = append(s.used, use{c, header})
-		if c.spellings != nil {
-			s.undo = append(s.undo, c.value, c.placeholder, url.QueryEscape(c.value), c.placeholder, url.PathEscape(c.value), c.placeholder)
-		}
-		return c.value
-	}
-	return c.placeholder
-}
-
-func echoes(method string) bool {
-	return strings.EqualFold(method, http.MethodTrace) || strings.EqualFold(method, "TRACK")
-}
-
-// revoked says why r no longer gives the request a secret that it holds, or "".
-// A new value alone revokes nothing, so rotating a secret breaks no download.
-func (s swap) revoked(r *Rules, request request) string {
-	for _, u := range s.used {
-		if !slices.ContainsFunc(r.secrets, func(c *secret) bool {
-			return c.name == u.name && c.boundTo(request, u.header) && (c.expires.Equal(u.expires) || !c.expired())
-		}) {
-			return "the secret " + u.name + " was withdrawn"
-		}
-	}
-	return ""
-}
-
-func (s swap) names() (used, withheld []string) {
-	for _, u := range s.used {
-		used = append(used, u.name)
-	}
-	slices.Sort(used)
-	return slices.Compact(used), slices.Compact(slices.Sorted(slices.Values(s.withheld)))
-}

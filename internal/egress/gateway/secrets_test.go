@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -153,6 +154,11 @@ func TestBadSecretsAreRefusedWithoutShowingThem(t *testing.T) {
 		"user name or password": {{Name: "A", Value: value, Hosts: []string{"https://u:s3cret@example.com"}}},
 		"name of a header":      {{Name: "A", Value: value, Hosts: hosts, Headers: []string{"a b"}}},
 		"too short":             {{Name: "A", Value: "s3cret", Hosts: hosts}},
+		"name of a parameter":   {{Name: "A", Value: value, Hosts: hosts, Query: []string{""}}},
+		"parameters and fields": {{Name: "A", Value: value, Hosts: hosts, Body: slices.Repeat([]string{"a"}, maxFields+1)}},
+		"not UTF-8":             {{Name: "A", Value: value + "\xff", Hosts: hosts, Body: []string{"a"}}},
+		"must be key-id":        {{Name: "A", Value: value, Hosts: hosts, AWS: value}},
+		"only in signatures":    {{Name: "A", Value: value, Hosts: hosts, AWS: awsSecretKey, Headers: []string{"*"}}},
 		"twice":                 {token, token},
 		"the limit":             make([]api.Secret, MaxSecrets+1),
 	} {
@@ -170,10 +176,11 @@ func FuzzSwapSecrets(f *testing.F) {
 	rules := compile(f, "", token)
 	f.Fuzz(func(t *testing.T, written string) {
 		h := http.Header{"Authorization": {written}}
-		rules.swapSecrets(h, request{"example.org", 443, true, []string{"GET"}, "/"})
+		r, m := &http.Request{Header: h}, &message{header: h}
+		rules.swapSecrets(r, m, request{"example.org", 443, true, []string{"GET"}, "/"})
 		require.Equal(t, written, h.Get("Authorization"))
 		bound := request{"api.example.com", 443, true, []string{"GET"}, "/"}
-		rules.scrubberFor(bound, rules.swapSecrets(h, bound).undo).header(h)
+		rules.scrubberFor(bound, rules.swapSecrets(r, m, bound).undo).header(h)
 		require.NotContains(t, h.Get("Authorization"), value)
 	})
 }

@@ -95,6 +95,9 @@ func (s *server) configure(r *calls.Request, settings Settings) (none calls.None
 		roots, _ := GetRoots.Call(context.Background(), engine, none) // with none, no server is trusted
 		return roots
 	})
+	if err == nil && settings.AskEngine {
+		s.gateway.records = func(ctx context.Context, q RecordQuery) (Records, error) { return LookupRecords.Call(ctx, engine, q) }
+	}
 	return none, err
 }
 

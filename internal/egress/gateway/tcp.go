@@ -61,6 +61,9 @@ func (f *flow) serve() {
 	var admitted, unread bool
 	g := &grant{event: f.event(api.EventConnect), cut: f.cut, check: func(r *Rules) policy.Decision {
 		d := f.decide(r)
+		if d.AsPublic && n.gateway.proxyByName && f.addr.Port() == httpPort {
+			d.PassThrough = false // Such a proxy takes plain HTTP as requests, and may refuse a tunnel.
+		}
 		if !admitted {
 			admitted, unread = true, d.PassThrough
 		} else if d.Allowed && unread && !d.PassThrough {

@@ -92,10 +92,7 @@ func (n *Network) receiveUDP() {
 				return
 			}
 		case d.Remote == dnsAddr:
-			d.Payload = n.answer(d.Payload)
-			if d.Payload != nil {
-				_ = n.packets.Send(d) // UDP may lose it.
-			}
+			n.answerUDP(d)
 		default:
 			n.sendUDP(d)
 		}

@@ -15,8 +15,16 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 )
 
-// Range holds the addresses. Like the link, it is in the range that RFC 2544 sets aside.
-var Range = netip.MustParsePrefix("198.18.0.0/16")
+var (
+	// Range holds the addresses that are given out.
+	Range = netip.MustParsePrefix(policy.SyntheticRange)
+	// FirstRange holds those that the first release gave out, which stored guests remember. An
+	// address in it stands for the same name as the one in Range that has its slot.
+	FirstRange = netip.MustParsePrefix("198.18.0.0/16")
+)
+
+// IsSynthetic reports whether an address can stand for a name.
+func IsSynthetic(addr netip.Addr) bool { return Range.Contains(addr) || FirstRange.Contains(addr) }
 
 // Max is how many names a table holds.
 const Max = 16384
@@ -57,8 +65,13 @@ type Saved struct {
 }
 
 // Address returns the address that stands for the name.
-func (b Binding) Address() netip.Addr {
-	a := Range.Addr().As4()
+func (b Binding) Address() netip.Addr { return b.in(Range) }
+
+// LabelKey returns the key under which a namespace keeps the name, in every release.
+func (b Binding) LabelKey() netip.Addr { return b.in(FirstRange) }
+
+func (b Binding) in(block netip.Prefix) netip.Addr {
+	a := block.Addr().As4()
 	a[2], a[3] = byte(b.Slot>>8), byte(b.Slot)
 	return netip.AddrFrom4(a)
 }
@@ -71,7 +84,7 @@ func slotOf(addr netip.Addr) uint16 {
 // FromLabels reads what a namespace has kept. The order of use is lost.
 func FromLabels(labels map[netip.Addr]string) (saved Saved, err error) {
 	for _, addr := range slices.SortedFunc(maps.Keys(labels), netip.Addr.Compare) {
-		if !Range.Contains(addr) {
+		if !FirstRange.Contains(addr) {
 			return saved, ErrDamaged
 		}
 		saved.Last = slotOf(addr)
@@ -84,7 +97,7 @@ func FromLabels(labels map[netip.Addr]string) (saved Saved, err error) {
 func (s Saved) Labels() map[netip.Addr]string {
 	labels := make(map[netip.Addr]string, len(s.Names))
 	for _, b := range s.Names {
-		labels[b.Address()] = b.Name
+		labels[b.LabelKey()] = b.Name
 	}
 	return labels
 }
@@ -162,7 +175,7 @@ func (t *Table) addLocked(b Binding) {
 	t.byName[b.Name], t.bySlot[b.Slot], t.last = e, e, b.Slot
 }
 
-// Name returns the name behind an address in Range, or "".
+// Name returns the name behind a synthetic address, or "".
 func (t *Table) Name(addr netip.Addr) string {
 	t.mu.Lock()
 	defer t.mu.Unlock()

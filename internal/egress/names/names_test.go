@@ -27,9 +27,9 @@ func newMirrored(t *testing.T) *mirrored {
 			return m.err
 		}
 		if c.Evict != nil {
-			delete(m.labels, c.Evict.Address())
+			delete(m.labels, c.Evict.LabelKey())
 		}
-		m.labels[c.Add.Address()] = c.Add.Name
+		m.labels[c.Add.LabelKey()] = c.Add.Name
 		return nil
 	})
 	require.NoError(t, err)
@@ -74,7 +74,8 @@ func TestAnAddressIsGivenOnlyOnceItIsKept(t *testing.T) {
 		require.ErrorIs(t, err, m.err)
 	}
 	m.err = nil
-	assert.Equal(t, "example.com", m.labels[give(t, m.Table, "example.com")])
+	assert.Equal(t, "example.com", m.copy.Name(give(t, m.Table, "example.com")))
+	assert.Len(t, m.labels, 1)
 }
 
 func TestAChangeThatDoesNotFitIsRefused(t *testing.T) {

@@ -21,6 +21,12 @@ const (
 	ClassReserved  Class = "reserved"
 )
 
+// SyntheticRange holds the addresses that guests are given for names. Programs that guard
+// against request forgery refuse all that IANA lists as special, so it is an ordinary block:
+// the one that the amateur radio network keeps unrouted, for tests. A real host in it is in
+// some private network.
+const SyntheticRange = "44.128.0.0/16"
+
 type block struct {
 	prefix netip.Prefix
 	class  Class
@@ -44,6 +50,7 @@ var blocks = sync.OnceValue(func() (out []block) {
 	add(ClassMulticast, "224.0.0.0/4", "ff00::/8")
 	add(ClassReserved, "0.0.0.0/8", "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "198.18.0.0/15",
 		"198.51.100.0/24", "203.0.113.0/24", "240.0.0.0/4",
+		SyntheticRange,
 		"2001::/23", // holds Teredo, which like 6to4 tunnels to any IPv4 address
 		"2002::/16", "2001:db8::/32", "3fff::/20")
 	add(ClassPublic, "2000::/3")

@@ -44,14 +44,18 @@ func Compile(p Policy) (*Matcher, error) {
 			}
 		}
 	}
-	if !m.deniesName {
-		for _, r := range m.names[Public] {
-			if !isLimited(&r.Rule) {
-				m.addRange(netip.PrefixFrom(netip.IPv4Unspecified(), 0), r)
-			}
+	for _, r := range m.names[Public] {
+		if m.opensAddresses(r) {
+			m.addRange(netip.PrefixFrom(netip.IPv4Unspecified(), 0), r)
 		}
 	}
 	return m, nil
+}
+
+// opensAddresses reports whether r is a plain [Public]. Inspection contains nothing under
+// one, since the guest could dial the address instead.
+func (m *Matcher) opensAddresses(r *rule) bool {
+	return r.Host == Public && !m.deniesName && !isLimited(&r.Rule)
 }
 
 func newMatcher() *Matcher {

@@ -20,6 +20,7 @@ type Decision struct {
 	PassThrough bool // an allowed name's bytes are to be relayed unread
 	Internal    bool // an allowed name may resolve to a private address
 	Limited     bool // methods or paths are limited on this name and port
+	AsPublic    bool // only [Public] gives the name an address, or passes it through
 }
 
 func deniedBy(r *rule) Decision {
@@ -35,7 +36,7 @@ func NameRule(name string, port uint16) Rule {
 	if name == Public {
 		return Rule{} // A host of that name must not suggest the whole internet.
 	}
-	if port == 80 || port == 443 {
+	if IsWebPort(port) {
 		return Rule{Host: name}
 	}
 	return Rule{Host: name, Ports: []PortRange{{First: port}}}
@@ -55,7 +56,7 @@ func (m *Matcher) Lookup(name string) Decision {
 	if allow == nil {
 		return deniedByDefault("no rule allows this name", NameRule(name, 443))
 	}
-	return Decision{Allowed: true, Rule: allow.text}
+	return Decision{Allowed: true, Rule: allow.text, AsPublic: allow.Host == Public}
 }
 
 // Connect decides on a TCP connection to name. Unless it passes through, each
@@ -88,14 +89,22 @@ func (m *Matcher) connect(name string, port uint16) (d Decision, allows, denies 
 		allows = slices.DeleteFunc(allows, func(r *rule) bool { return !r.Internal })
 	}
 	first := allows[0]
-	d.Allowed, d.Rule, d.PassThrough = true, first.text, first.PassThrough
-	if first.Host == Public {
-		d.PassThrough = !m.deniesName && !isLimited(&first.Rule) && (first.PassThrough || port != 80 && port != 443)
+	d.Allowed, d.Rule = true, first.text
+	switch {
+	case len(denies) > 0:
+		// A deny rule on requests can win only where they are read.
+	case first.PassThrough && first.Host != Public:
+		d.PassThrough = true
+	case slices.ContainsFunc(allows, m.opensAddresses) && !slices.ContainsFunc(allows, limitsItsName):
+		d.PassThrough, d.AsPublic = true, true
 	}
-	// A deny rule on requests can win only where they are read.
-	d.PassThrough = d.PassThrough && len(denies) == 0
 	return d, allows, denies
 }
+
+func limitsItsName(r *rule) bool { return r.Host != Public && isLimited(&r.Rule) }
+
+// IsWebPort reports whether a rule for a name covers port by default.
+func IsWebPort(port uint16) bool { return port == 80 || port == 443 }
 
 // Request decides on an HTTP request. The method of a WebSocket handshake is
 // [WebSocket], and escapedPath is the path exactly as it will be forwarded.
@@ -112,8 +121,7 @@ func (m *Matcher) Request(name string, port uint16, method, escapedPath string) 
 		}
 	}
 	for _, r := range allows {
-		if (len(r.Methods) == 0 || slices.Contains(r.Methods, method)) && (len(r.paths) == 0 || plain &&
-			slices.ContainsFunc(r.paths, func(prefix path) bool { return hasPrefix(p.strict, prefix.strict) })) {
+		if (len(r.Methods) == 0 || slices.Contains(r.Methods, method)) && (len(r.paths) == 0 || plain && slices.ContainsFunc(r.paths, p.isSurelyUnder)) {
 			d.Rule = r.text
 			return d
 		}
@@ -153,7 +161,8 @@ func (m *Matcher) Resolved(name string, dst Destination) Decision {
 	remedy := addressRule("tcp", dst)
 	if private {
 		remedy = NameRule(name, dst.port)
-		remedy.Internal, remedy.PassThrough = true, d.PassThrough
+		remedy.Internal = true
+		remedy.PassThrough = d.PassThrough && (!d.AsPublic || !IsWebPort(dst.port))
 		remedy.Methods, remedy.Paths = allows[0].Methods, allows[0].Paths
 	}
 	return deniedByDefault(fmt.Sprintf("the name resolves to a %s address", dst.class), remedy)

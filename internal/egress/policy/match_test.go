@@ -39,7 +39,7 @@ var classes = map[Class][]string{
 	ClassPrivate:   {"10.0.0.0", "172.31.255.255", "192.168.1.1", "fd12::1", "::ffff:10.0.0.1"},
 	ClassShared:    {"100.64.0.1"},
 	ClassMulticast: {"224.0.0.1", "ff02::1"},
-	ClassReserved:  {"0.0.0.0", "0.1.2.3", "::", "255.255.255.255", "198.19.0.2", "::127.0.0.1", "2002:7f00:1::", "2001::1", "64:ff9b:1::1", "fec0::1"},
+	ClassReserved:  {"0.0.0.0", "0.1.2.3", "::", "255.255.255.255", "198.19.0.2", "44.128.0.1", "::127.0.0.1", "2002:7f00:1::", "2001::1", "64:ff9b:1::1", "fec0::1"},
 }
 
 func TestOnlyPublicAddressesAreOpenInAnySpelling(t *testing.T) {
@@ -90,21 +90,48 @@ func TestNamesWildcardsAndDenyRules(t *testing.T) {
 
 func TestPublicLeavesNoWayAroundItsLimits(t *testing.T) {
 	open := compile(t, "allow public")
-	assert.False(t, open.Connect("example.com", 443).PassThrough)
+	assert.True(t, open.Connect("example.com", 443).PassThrough)
 	assert.True(t, open.Connect("example.com", 22).PassThrough)
 	assert.False(t, open.Lookup("intranet").Allowed)
 	for _, m := range []*Matcher{compile(t, "allow public methods=GET"), compile(t, "allow public", "deny example.org")} {
 		assert.False(t, m.Connect("example.com", 22).PassThrough)
+		assert.False(t, m.Connect("example.com", 443).PassThrough)
 		assert.False(t, m.Address("tcp", at("11.0.0.1", 443)).Allowed)
 	}
 	assert.False(t, compile(t, "allow public", "allow wiki.example.com methods=GET internal").Request("wiki.example.com", 443, "PUT", "/").Allowed)
 	assert.False(t, compile(t, "allow example.com passthrough", "deny example.com/admin").Connect("example.com", 443).PassThrough)
 }
 
+func TestPlainPublicInspectsOnlyANameWhoseOwnRuleNeedsIt(t *testing.T) {
+	for other, passes := range map[string]bool{
+		"allow a.example.com": true, "allow public methods=GET": true, "deny 11.0.0.0/8": true,
+		"allow b.example.com methods=GET": true, "allow a.example.com:8443 methods=GET": true,
+		"allow a.example.com methods=GET": false, "allow *.example.com/pub": false, "allow a.example.com internal": false,
+		"deny a.example.com/admin": false,
+	} {
+		for _, m := range []*Matcher{compile(t, "allow public", other), compile(t, other, "allow public")} {
+			assert.Equal(t, passes, m.Connect("a.example.com", 443).PassThrough, other)
+		}
+	}
+	assert.False(t, compile(t, "allow public:22", "allow a.example.com").Connect("a.example.com", 443).PassThrough)
+}
+
+func TestARuleCoversAnNpmScope(t *testing.T) {
+	m := compile(t, "allow example.com/@acme", "allow example.com/npm/@one/lib", "allow example.com/plain", "deny example.com/@acme/private")
+	for path, want := range map[string]bool{
+		"/@acme%2flib": true, "/%40acme%2FLib.js": true, "/@acme%2flib/1.0.0": true, "/@acme/lib/-/lib-1.tgz": true, "/npm/@one%2flib": true,
+		"/@acme-evil%2flib": false, "/@other%2flib": false, "/npm/@one%2fother": false, "/npm%2f@one%2flib": false, "/plain%2flib": false,
+		"/@acme%2f": false, "/@acme%2f..": false, "/@acme%2f..%2f@other%2flib": false, "/@acme%2fa%2fb": false, "/@acme%252flib": false, "/@acme%2fa%5cb": false,
+		"/@acme%2fprivate": false, "/@acme%2FPRIVATE/1": false, "/@acme/private/-/private-1.tgz": false,
+	} {
+		assert.Equal(t, want, m.Request("example.com", 443, "GET", path).Allowed, path)
+	}
+}
+
 var paths = map[string]bool{
-	"/pub": true, "/pub/": true, "/pub/a%2Fb": true, "/%70ub/a": true, "/pub/keystone": true, "/pub/a..b": true,
+	"/pub": true, "/pub/": true, "/pub/a%2Fb": true, "/%70ub/a": true, "/pub/keystone": true, "/pub/a..b": true, "/pub/a|b": true,
 	"/": false, "/public": false, "/PUB": false, "/pub%2Fa": false, "*": false, "/pub/%zz": false, "/pub/%00": false,
-	"/pub/../a": false, "/pub/%2e%2E/a": false, "/pub/..%2fa": false, "/pub/%252e%252e/a": false, "/pub/..;/a": false, "/pub/..%5ca": false,
+	"/pub/../a": false, "/pub/%2e%2E/a": false, "/pub/..%2fa": false, "/pub/%252e%252e/a": false, "/pub/..;/a": false, "/pub/..%5ca": false, `/pub/..\a`: false,
 	"/pub/keys": false, "/pub/KEYS/a": false, "/pub//keys": false, "/pub/%6beys": false, "/pub/keys;a": false, "/pub/keys.": false,
 }
 

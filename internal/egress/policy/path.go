@@ -76,6 +76,25 @@ func decodeOnce(s string) string {
 	return b.String()
 }
 
+// isSurelyUnder is how an allow rule matches. npm escapes the slash in a package's name,
+// as in /@acme%2flib, so there alone an escaped slash may end a segment too.
+func (p path) isSurelyUnder(prefix path) bool {
+	if hasPrefix(p.strict, prefix.strict) {
+		return true
+	}
+	i := slices.IndexFunc(p.strict, isScopedPackage)
+	return i >= 0 && hasPrefix(slices.Concat(p.strict[:i], strings.Split(p.strict[i], "/"), p.strict[i+1:]), prefix.strict)
+}
+
+func isScopedPackage(segment string) bool {
+	isName := func(s string) bool {
+		return s != "" && isASCII(s) && strings.Trim(strings.ToLower(s), nameBytes+"~") == ""
+	}
+	scope, name, _ := strings.Cut(segment, "/")
+	scope, marked := strings.CutPrefix(scope, "@")
+	return marked && isName(scope) && isName(name)
+}
+
 func hasPrefix(segments, prefix []string) bool {
 	return len(segments) >= len(prefix) && slices.Equal(segments[:len(prefix)], prefix)
 }

@@ -27,9 +27,9 @@ const (
 
 // Public is the Host of a rule that allows the public internet: every name
 // with a dot in it and every public address, on every port unless the rule
-// lists some. Ports 80 and 443 of a name are inspected, and the rest pass
-// through. If the rule limits methods or paths, or the policy denies any name,
-// it allows inspected names only, since any other way out would avoid the limit.
+// lists some. A name passes through unless a rule of its own limits it. If the
+// rule limits methods or paths, or the policy denies any name, it allows
+// inspected names only, since any other way out would avoid the limit.
 const Public = "public"
 
 // WebSocket stands for a WebSocket handshake among a rule's Methods. It is not

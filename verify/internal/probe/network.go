@@ -20,12 +20,15 @@ var held sync.Map // connections, by name
 // networkActions take a network as package net names it, or "tls:" and a server name.
 var networkActions = map[string]action{
 	"lookup": func(a []string) (string, error) {
-		resolver := &net.Resolver{PreferGo: true, Dial: func(_ context.Context, network, _ string) (net.Conn, error) { return net.Dial(network, a[1]) }}
-		addresses, err := resolver.LookupNetIP(context.Background(), "ip4", a[0]+".")
+		addresses, err := resolverAt(a[1]).LookupNetIP(context.Background(), "ip4", a[0]+".")
 		if err != nil {
 			return "", err
 		}
 		return addresses[0].Unmap().String(), nil
+	},
+	"lookup-service": func(a []string) (string, error) {
+		_, _, err := resolverAt(a[1]).LookupSRV(context.Background(), "", "", a[0]+".")
+		return done(err)
 	},
 	// listen gives some text to whoever connects.
 	"listen": func(a []string) (string, error) {
@@ -97,6 +100,10 @@ var networkActions = map[string]action{
 		}
 		return bufio.NewReader(kept.(net.Conn)).ReadString('\n')
 	},
+}
+
+func resolverAt(address string) *net.Resolver {
+	return &net.Resolver{PreferGo: true, Dial: func(_ context.Context, network, _ string) (net.Conn, error) { return net.Dial(network, address) }}
 }
 
 func dial(network, address, protocol string) (net.Conn, error) {
