@@ -2,7 +2,8 @@
 # make test              set up, build, and run the tests
 # make test-full         those in their long forms, the slow ones, and every kind of emulated host
 # make build             the relocatable tree in out/
-#                        KERNEL=FILE takes a ready vmlinux, KERNEL_SOURCE=FILE a source tarball
+#                        KERNEL=FILE takes a ready vmlinux, KERNEL_SOURCE=FILE a source tarball,
+#                        and BUSYBOX=FILE a static BusyBox for the default root
 # make binaries          the same, less the kernel and the default root
 # make unit-test         the tests that need no root or KVM, with -race
 # make emulate-test      the tests that start emulated hosts of their own
@@ -12,12 +13,13 @@
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
-# make dist              a tarball and a .deb in out/dist; MAINTAINER names their maker
+# make dist              a tarball and a .deb in out/dist; MAINTAINER names their maker,
+#                        and BUSYBOX_SOURCE=FILE the source of a BUSYBOX
 # make lint, make clean
 
 # These reach the scripts through the environment and unexpanded, so that neither
 # make nor a shell reads anything into them.
-text := CMD KERNEL KERNEL_SOURCE PKG RUN EMULATE FUZZTIME JOBS MAINTAINER
+text := CMD KERNEL KERNEL_SOURCE BUSYBOX BUSYBOX_SOURCE PKG RUN EMULATE FUZZTIME JOBS MAINTAINER
 $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Removes out/. The kernels and the userland stay in the user's cache folder.
+# Removes out/. The kernels, BusyBox and u-root's programs stay in the user's cache folder.
 . "$(dirname "$0")/lib.sh"
 
 # The Debian root belongs to root.

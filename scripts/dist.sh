@@ -5,6 +5,12 @@ lock dist
 umask 022
 
 [ -z "${KERNEL:-}" ] || die "a package names its kernel's source, so it cannot take KERNEL=FILE; use KERNEL_SOURCE=FILE"
+if [ -n "${BUSYBOX:-}" ] && [ ! -f "${BUSYBOX_SOURCE:-}" ]; then
+	die "a package names its BusyBox's source, so BUSYBOX=FILE needs BUSYBOX_SOURCE=FILE, a tarball of that source"
+fi
+if [ -z "${BUSYBOX:-}" ] && [ -n "${BUSYBOX_SOURCE:-}" ]; then
+	die "BUSYBOX_SOURCE=FILE builds nothing; name the program that was built from it with BUSYBOX=FILE"
+fi
 command -v dpkg-deb >/dev/null || die "dpkg-deb is missing; install the package dpkg"
 maintainer=${MAINTAINER:-Bulkhead <maintainers@example.com>}
 [[ $maintainer =~ ^[^[:cntrl:]\<\>]{1,100}\ \<[^[:space:]\<\>]{3,100}\>$ ]] || die 'MAINTAINER must look like "Name <address@example.com>"'
@@ -18,6 +24,9 @@ else
 	version=0~$(date -ud "@$SOURCE_DATE_EPOCH" +%Y%m%d%H%M%S).$version
 fi
 version=${version//[^A-Za-z0-9.~]/+}
+
+# The root must hold the BusyBox that is named below.
+scripts/userland.sh
 
 stage=$work/dist
 name=bulkhead-$version-linux-amd64
@@ -33,7 +42,6 @@ for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functio
 done
 install -D -m 644 -t "$doc" README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE kernel-config/x86_64.config
 install -D -m 644 -t "$doc/docs" docs/*
-install -D -m 644 -t "$doc/guest/userland" guest/userland/README.md
 
 # The kernel comes from the cache by its source's content, so the two cannot differ.
 source=${KERNEL_SOURCE:-$(printf '%s\n' /usr/src/linux-source-*.tar.* | sort -V | sed -n '/-6\.12\./{p;q};$p')}
@@ -43,6 +51,20 @@ if package=$(dpkg-query -S "$(realpath "$source")" 2>/dev/null); then
 	# shellcheck disable=SC2016 # dpkg expands it
 	origin=$(dpkg-query -Wf 'the package ${Package} ${Version}, built from ${source:Package} ${source:Version}' "${package%%:*}")
 fi
+
+busybox=$(scripts/busybox.sh)
+if [ -n "${BUSYBOX:-}" ]; then
+	busybox_origin="$(basename "$BUSYBOX_SOURCE"), a tarball that whoever built this package chose, with the SHA-256 $(digest <"$BUSYBOX_SOURCE")"
+	busybox_libraries="those that whoever built it chose"
+else
+	# shellcheck disable=SC2016 # dpkg expands it
+	busybox_origin=$(dpkg-deb -W --showformat 'the package ${Package} ${Version}, built from ${source:Package} ${source:Version}' "$busybox_cache/package.deb")
+	busybox_libraries=$(dpkg-deb -f "$busybox_cache/package.deb" Built-Using)
+	install -D -m 644 -t "$doc/licenses/busybox" "$busybox_cache/copyright"
+	install -D -m 644 /usr/share/common-licenses/LGPL-2.1 "$doc/licenses/glibc/COPYING"
+fi
+install -D -m 644 -t "$doc/licenses/busybox" guest/userland/prepare/main.go scripts/userland.sh
+
 cat >"$doc/copyright" <<END
 Bulkhead is under the Apache License, version 2.0, in LICENSE.
 
@@ -55,17 +77,27 @@ in licenses/linux. Bulkhead does not patch it.
   Options:  x86_64.config, over "make tinyconfig"
   Rebuild:  bulkhead setup --kernel-source FILE
 
-Whoever passes this package on must make that source available too.
+/usr/lib/busybox in lib/bulkhead/root.erofs is BusyBox, under the GNU General Public
+License, version 2, in licenses/busybox. Bulkhead changes one byte in the name of
+each applet that it leaves out, with main.go and userland.sh in that folder.
+
+  Release:  $(grep -aom 1 'BusyBox v[0-9][!-~]*' "$busybox" | sed -n 1p)
+  Source:   $busybox_origin
+  Linked:   ${busybox_libraries:-glibc, as the distribution had it then}
+  SHA-256:  $(digest <"$busybox"), of the program before that change
+  Rebuild:  make build BUSYBOX=FILE
+
+Whoever passes this package on must make those sources available too.
 
 The programs hold Go's standard library and other Go modules, whose licences are
 in licenses/.
 END
-install -D -m 644 /usr/share/common-licenses/GPL-2 "$doc/licenses/linux/COPYING"
+for program in linux busybox; do install -D -m 644 /usr/share/common-licenses/GPL-2 "$doc/licenses/$program/COPYING"; done
 modules() { go list -C "$1" -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' "${@:2}"; }
 {
 	echo "go $(go env GOROOT)"
 	modules . ./cmd/...
-	modules guest/userland tool ./cmd/...
+	modules guest/userland tool
 } | sort -u | while read -r module dir; do
 	mkdir -p "$doc/licenses/$module"
 	find "$dir/" -maxdepth 1 -type f -iregex '.*/\(licen[cs]e\|copying\|notice\)[^/]*' -exec install -m 644 -t "$doc/licenses/$module" {} +

@@ -24,9 +24,11 @@ for package in $(printf '%s\n' "${wanted[@]}" | sort -u); do
 	[ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
 done
 needs_source() { [ -z "${KERNEL:-}${KERNEL_SOURCE:-}" ] && ! compgen -G '/usr/src/linux-source-6.*.tar.*' >/dev/null; }
+# busybox.sh downloads a package, which takes lists that are up to date.
+needs_busybox() { [ -z "${BUSYBOX:-}" ] && [ ! -e "$busybox_cache/busybox" ]; }
 # The emulated host finds its kernel in apt's lists, which container images leave out.
 has_lists() { compgen -G '/var/lib/apt/lists/*_Packages*' >/dev/null; }
-if [ ${#missing[@]} = 0 ] && ! needs_source && has_lists; then exit; fi
+if [ ${#missing[@]} = 0 ] && ! needs_source && ! needs_busybox && has_lists; then exit; fi
 
 log=$work/apt.log
 apt_get() {

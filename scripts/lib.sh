@@ -11,6 +11,7 @@ export CGO_ENABLED=0 GOFLAGS
 out=$PWD/out
 assets=$out/lib/bulkhead
 work=$out/work
+busybox_cache=${XDG_CACHE_HOME:-$HOME/.cache}/bulkhead/busybox
 mkdir -p "$work"
 
 say() { echo "$*" >&2; }

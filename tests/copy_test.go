@@ -159,7 +159,7 @@ func TestCopyAndOutputFlags(t *testing.T) {
 
 	t.Run("an output over its limit fails the run", func(t *testing.T) {
 		dir := t.TempDir()
-		got := run(t, "--output-size=1K", "--output", "/bin/bb:"+dir, "--", "true")
+		got := run(t, "--output-size=1K", "--output", "/usr/lib/busybox:"+dir, "--", "true")
 		assert.Equal(t, 125, got.status)
 		assert.Contains(t, got.stderr, "more than 1024 bytes")
 		assert.Empty(t, fsNames(t, os.DirFS(dir), "."))

@@ -141,10 +141,10 @@ func TestRestoresSurviveLoad(t *testing.T) {
 	box := create(t, engine, bulkhead.Spec{CPUs: 2})
 	data := strings.Repeat(rand.Text(), 4<<10)
 	snapWrite(t, box, "d", data)
-	sum := fmt.Sprintf("%x  d\n", sha256.Sum256([]byte(data)))
+	sum := fmt.Sprintf("%x d\n", sha256.Sum256([]byte(data)))
 	// SHA-256 runs on vector registers, and each of dd's writes waits for the disk.
 	_, err := box.Command(t.Context(), "sh", append([]string{"-c",
-		`seq 1 1000000000 | dd of=/numbers bs=4K oflag=sync & while sha256sum "$@"; do :; done >/sums`, "sh",
+		`seq 1 1000000000 | dd of=/numbers bs=4K iflag=fullblock oflag=direct & while shasum -a 256 "$@"; do :; done >/sums`, "sh",
 	}, slices.Repeat([]string{"d"}, 500)...)...).Background()
 	require.NoError(t, err)
 

@@ -24,7 +24,7 @@ func TestRunExitsWithTheDocumentedStatus(t *testing.T) {
 		{"cannot run", []string{"--", "/etc/hosts"}, result{"", "bulkhead: cannot run the command: \"/etc/hosts\": permission denied\n", 126}},
 		{"not found", []string{"--", "missing"}, result{"", "bulkhead: command not found: \"missing\" is not in PATH\n", 127}},
 		{"signal", []string{"--", "sh", "-c", "kill -9 $$"}, result{"", "", 137}},
-		{"flags", []string{"-e", "A=a b", "-e", "BULKHEAD_STATE", "-w", "/new", "-u", "7:8", "sh", "-c", `echo "$A|$BULKHEAD_STATE|$BULKHEAD_ASSETS|$PWD|$UID"`},
+		{"flags", []string{"-e", "A=a b", "-e", "BULKHEAD_STATE", "-w", "/new", "-u", "7:8", "sh", "-c", `echo "$A|$BULKHEAD_STATE|$BULKHEAD_ASSETS|$PWD|$(id -u)"`},
 			result{"a b|" + sharedState() + "||/new|7\n", "", 0}},
 	} {
 		t.Run(c.name, func(t *testing.T) { require.Equal(t, c.want, run(t, c.args...)) })

@@ -81,7 +81,8 @@ func TestEmulatedEveryWayToInstallRunsASandbox(t *testing.T) {
 		"share/bash-completion/completions/bulkhead":                   `complete .*bulkhead`,
 		"share/zsh/vendor-completions/_bulkhead":                       `^#compdef bulkhead`,
 		"share/fish/vendor_completions.d/bulkhead.fish":                `complete -c bulkhead`,
-		"share/doc/bulkhead/copyright":                                 `(?s)General Public License.*Linux version 6\..*Source: +linux.*SHA-256: +[0-9a-f]{64}`,
+		"share/doc/bulkhead/copyright":                                 `(?s)General Public License.*Linux version 6\..*Source: +linux.*SHA-256: +[0-9a-f]{64}.*BusyBox v1\..*Source: +the package busybox-static .*built from busybox 1:.*SHA-256: +[0-9a-f]{64}`,
+		"share/doc/bulkhead/licenses/busybox/COPYING":                  `Version 2, June 1991`,
 		"share/doc/bulkhead/licenses/linux/COPYING":                    `Version 2, June 1991`,
 		"share/doc/bulkhead/licenses/github.com/u-root/u-root/LICENSE": `Redistribution`,
 	} {

@@ -57,12 +57,12 @@ func TestSnapshotUnderAModelResumesOnAnotherCPU(t *testing.T) {
 		for model in host v2 v3; do
 			new run --cold --memory 64M --cpu-model $model --save $model -- sh -c "echo $model >/dev/shm/mark"
 		done`)
-	// Go chooses its SHA-256 by the CPU's features, so a wrong one would stop sha256sum.
-	const resume = `for model in host v2 v3; do new run --from $model -- sha256sum /dev/shm/mark 2>&1 || true; done`
+	// Go chooses its SHA-256 by the CPU's features, so a wrong one would stop shasum.
+	const resume = `for model in host v2 v3; do new run --from $model -- shasum -a 256 /dev/shm/mark 2>&1 || true; done`
 	const (
-		host = "d329be9e3aea365ba02a318d9392e22abd64076bb7e33eaaacd8b3f29b7f6de8  /dev/shm/mark"
-		v2   = "81db67b6a5702b9b68f0016f061c409bf3fb16d062fc854d1b424bb4e9c28c56  /dev/shm/mark"
-		v3   = "1875add404b2a01dbb52d1e58dee41d1f480be457a34bd7e1bd2a69d53f35db3  /dev/shm/mark"
+		host = "d329be9e3aea365ba02a318d9392e22abd64076bb7e33eaaacd8b3f29b7f6de8 /dev/shm/mark"
+		v2   = "81db67b6a5702b9b68f0016f061c409bf3fb16d062fc854d1b424bb4e9c28c56 /dev/shm/mark"
+		v3   = "1875add404b2a01dbb52d1e58dee41d1f480be457a34bd7e1bd2a69d53f35db3 /dev/shm/mark"
 	)
 	older := m.boot("--cpu sandybridge", resume)
 	require.Len(t, older, 3)
