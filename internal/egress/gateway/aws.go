@@ -64,6 +64,8 @@ func (s *swap) inSignature(original *http.Request, m *message) {
 		return
 	}
 	switch {
+	case signature.Presigns:
+		s.refusal = "the request is signed in its query as well as its Authorization header; use only the header"
 	case !signature.CanSign():
 		s.refusal = "the gateway cannot sign this kind of payload, such as a stream of events, with the secret " + keys[i].name
 	case time.Since(signature.Time).Abs() > maxSkew:

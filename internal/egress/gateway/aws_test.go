@@ -133,6 +133,7 @@ func TestWhatCannotBeSignedIsRefusedWithTheReason(t *testing.T) {
 	}
 	for want, r := range map[string]*http.Request{
 		"presigned URL":      signer.PreSignV4(bare(), guestKeys.ID, guestKeys.Secret, "", "us-east-1", 60),
+		"only the header":    signed(t, guestKeys, "GET", bucketURL+"?X-Amz-Credential=a&X-Amz-Expires=604800", ""),
 		"not with SigV2":     signer.SignV2(bare(), guestKeys.ID, guestKeys.Secret, false),
 		"or SigV4a":          &asymmetric,
 		"stream of events":   signed(t, guestKeys, "POST", bucketURL, "", "X-Amz-Content-Sha256", "STREAMING-AWS4-HMAC-SHA256-EVENTS"),

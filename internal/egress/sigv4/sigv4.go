@@ -39,6 +39,8 @@ const (
 type Signature struct {
 	KeyID string
 	Time  time.Time
+	// Presigns is set if the query is a presigned URL's. The signature could serve for that, and last a week.
+	Presigns bool
 
 	scope   string // DAY/REGION/SERVICE/aws4_request
 	headers []string
@@ -73,6 +75,7 @@ func Match(r *http.Request, path string, body []byte, keys []string) (_ *Signatu
 		s.style = style
 		digest := hash(s.canonical(r, path, s.headers))
 		if i := slices.IndexFunc(signers, func(k signer) bool { return k.sign(Algorithm, digest) == s.value }); i >= 0 {
+			s.Presigns = strings.Contains(style.query(r.URL.RawQuery), "X-Amz-Credential=")
 			return s, i
 		}
 	}
