@@ -80,6 +80,7 @@ func environment(c *protocol.Command, u user) (env []string) {
 	if c.Terminal != nil {
 		all = append(all, "TERM=xterm")
 	}
+	all = append(all, trustEnv()...)
 	seen := map[string]bool{}
 	for _, entry := range slices.Backward(append(all, protocol.Convert[string](c.Env)...)) {
 		if name, _, _ := strings.Cut(entry, "="); !seen[name] {

@@ -1,22 +1,44 @@
 package guest
 
 import (
-	"bytes"
 	"errors"
+	"fmt"
 	"os"
+	"sync"
+	"sync/atomic"
 
-	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/guest/trust"
 )
 
-// installTrust adds ca to the system's bundle, for programs that ignore the environment,
-// and writes TrustBundle for the rest.
+var (
+	trustInstalled atomic.Bool
+	watchingStores sync.Once
+)
+
+// installTrust makes the root's programs trust ca, and those that are installed later. A store
+// that cannot be changed is only reported on the console, since the sandbox may never use it.
 func installTrust(ca string) error {
-	for _, path := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"} {
-		if roots, err := readSmallFile(path); err == nil {
-			// A guest that has restarted has it already.
-			bundle := append(bytes.TrimSuffix(roots, []byte("\n"+ca)), "\n"+ca...)
-			return errors.Join(os.WriteFile(path, bundle, 0o644), os.WriteFile(protocol.TrustBundle, bundle, 0o644))
-		}
+	err := trust.InstallLazily([]byte(ca), func() ([]byte, error) { return readSmallFile(containerFiles.PublicRoots) })
+	if errors.Is(err, trust.ErrCertificate) {
+		return err
 	}
-	return os.WriteFile(protocol.TrustBundle, []byte(ca), 0o644)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bulkhead-guest: some programs will not trust the gateway:", err)
+	}
+	trustInstalled.Store(true)
+	watchingStores.Do(func() {
+		if err := trust.Watch(disk, "upper"); err != nil {
+			fmt.Fprintln(os.Stderr, "bulkhead-guest: runtimes that are installed later will not trust the gateway:", err)
+		}
+	})
+	return nil
+}
+
+// trustEnv returns the variables that a command gets unless it has them. The engine sends only
+// those that suit an agent of any release.
+func trustEnv() []string {
+	if !trustInstalled.Load() {
+		return nil
+	}
+	return trust.Env()
 }

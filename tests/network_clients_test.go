@@ -3,8 +3,6 @@
 package tests
 
 import (
-	"archive/zip"
-	"io"
 	"net/http"
 	"net/http/cgi"
 	"os/exec"
@@ -41,33 +39,12 @@ func (l *lab) serveGit(password string) {
 	})
 }
 
-func (l *lab) servePackage() {
-	l.HandleFunc("pypi.example.com/simple/demo/", func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Content-Type", "text/html")
-		_, _ = io.WriteString(w, `<!DOCTYPE html><a href="/demo-1-py3-none-any.whl">demo</a>`)
-	})
-	l.HandleFunc("pypi.example.com/demo-1-py3-none-any.whl", func(w http.ResponseWriter, _ *http.Request) {
-		wheel := zip.NewWriter(w)
-		defer wheel.Close()
-		for name, content := range map[string]string{
-			"demo.py":                   "installed\n",
-			"demo-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: demo\nVersion: 1\n",
-			"demo-1.dist-info/WHEEL":    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-			"demo-1.dist-info/RECORD":   "",
-		} {
-			if f, err := wheel.Create(name); err == nil {
-				_, _ = io.WriteString(f, content)
-			}
-		}
-	})
-}
-
 // Go's client is in TestNetworkCommandLine, since the default root's wget is one.
 func TestNetworkClientsWorkWithNoSetUp(t *testing.T) {
 	inLab(t, func(l *lab) {
 		token := bulkhead.Secret{Name: "TOKEN", Value: "the git password", Hosts: []string{"git.example.com"}}
 		l.serveGit(token.Value)
-		l.servePackage()
+		l.serveWheel("demo", map[string]string{"demo.py": "installed\n"})
 		spec := debian()
 		spec.Dir, spec.Env = "/work", []string{"TOKEN=an image's default"}
 		box := l.create(open(t, l.config()), spec, labPolicy(t, `

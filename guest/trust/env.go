@@ -20,7 +20,7 @@ func BundleEnv() []string {
 		"SSL_CERT_FILE",      // OpenSSL, Go, Python, Ruby, uv
 		"REQUESTS_CA_BUNDLE", // conda too
 		"CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS",
-		"AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+		"AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "MAMBA_SSL_VERIFY",
 	}
 	for i := range env {
 		env[i] += "=" + protocol.TrustBundle

@@ -60,20 +60,23 @@ func (r root) read(name string) ([]byte, error) {
 		return nil, err
 	}
 	defer f.Close()
-	return readAll(f, info.Size)
+	return readAll(f, info.Size, nil)
 }
 
-func readAll(f *os.File, size int64) ([]byte, error) {
+// readAll uses buffer if that is large enough.
+func readAll(f *os.File, size int64, buffer []byte) ([]byte, error) {
 	if size > maxFile {
 		return nil, &os.PathError{Op: "read", Path: f.Name(), Err: errTooLarge}
 	}
-	// The spare room lets a certificate be appended without a copy.
-	data := make([]byte, size, size+2048)
-	n, err := f.ReadAt(data, 0)
+	if buffer == nil || int64(cap(buffer)) < size {
+		// The spare room takes a certificate, or a somewhat larger store.
+		buffer = make([]byte, size+size/2)
+	}
+	n, err := f.ReadAt(buffer[:size], 0)
 	if errors.Is(err, io.EOF) {
 		err = nil
 	}
-	return data[:n], err
+	return buffer[:n], err
 }
 
 // beingWritten asks for a read lease, which the kernel refuses while a file is open for writing.
@@ -85,9 +88,13 @@ func beingWritten(f *os.File) bool {
 	return errors.Is(err, unix.EAGAIN)
 }
 
+// editBuffer is under changing. With a new one for each store, a boot would reach its first
+// garbage collection, and from then on Go collects every two minutes in each idle copy.
+var editBuffer []byte
+
 // edit gives the file that name leads to the content that change returns, or removes it for nil.
 // The file keeps its owner, mode and time. It is replaced by a rename, since package managers
-// hard-link files to their caches.
+// hard-link files to their caches. What change is given lasts only until the next edit.
 func (r root) edit(name string, change func(old []byte) ([]byte, error)) error {
 	name = r.follow(name)
 	f, before, err := r.openRegular(name)
@@ -96,10 +103,11 @@ func (r root) edit(name string, change func(old []byte) ([]byte, error)) error {
 	}
 	defer f.Close()
 	busy := beingWritten(f)
-	old, err := readAll(f, before.Size)
+	old, err := readAll(f, before.Size, editBuffer)
 	if err != nil {
 		return err
 	}
+	editBuffer = old
 	data, err := change(old)
 	switch {
 	case err == nil && data != nil && bytes.Equal(data, old):

@@ -2,7 +2,6 @@ package trust
 
 import (
 	"bytes"
-	"crypto/sha1"
 	"encoding/binary"
 )
 
@@ -16,11 +15,7 @@ const (
 
 // jksDigest seals a store with the password that every JDK and distribution gives its own.
 func jksDigest(body []byte) []byte {
-	h := sha1.New()
-	h.Write(utf16("changeit"))
-	h.Write([]byte("Mighty Aphrodite"))
-	h.Write(body)
-	return h.Sum(nil)
+	return checksum(utf16("changeit"), []byte("Mighty Aphrodite"), body)
 }
 
 func (c *certificate) jksEntry() []byte {
@@ -35,10 +30,10 @@ func (c *certificate) jksEntry() []byte {
 
 // editJKS drops the trusted entries of the certificate der, and appends the entry added, if any.
 func editJKS(store, der, added []byte) ([]byte, error) {
-	if len(store) < jksHeader+sha1.Size {
+	if len(store) < jksHeader+checksumSize {
 		return nil, errKeyStore
 	}
-	body, digest := store[:len(store)-sha1.Size], store[len(store)-sha1.Size:]
+	body, digest := store[:len(store)-checksumSize], store[len(store)-checksumSize:]
 	out := append(make([]byte, 0, len(store)+len(added)), body[:jksHeader]...)
 	count := uint32(0)
 	r := jksReader{rest: body[len(jksMagic):]}

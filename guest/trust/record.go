@@ -2,7 +2,6 @@ package trust
 
 import (
 	"bytes"
-	"crypto/sha1"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -77,11 +76,6 @@ func (rec *record) addFolder(folder string) { rec.Folders = appendNew(rec.Folder
 func (rec *record) addStore(store string) {
 	rec.Stores = appendNew(rec.Stores, store)
 	rec.Stores = rec.Stores[max(0, len(rec.Stores)-maxRecorded):]
-}
-
-func checksum(data []byte) []byte {
-	sum := sha1.Sum(data)
-	return sum[:]
 }
 
 // replaceWhole writes a file of the root's so that Remove can put back before, which is nil if

@@ -111,14 +111,15 @@ func (in *installation) addToBundles(publicRoots func() ([]byte, error)) error {
 			return amended, nil
 		})
 		failures = append(failures, unlessAbsent(err))
-		if amended != nil && live == "" {
-			roots = amended
-			if err == nil {
-				live = name
-			}
+		switch {
+		case amended == nil || live != "":
+		case err == nil:
+			live = name
+		default:
+			roots = slices.Clone(amended)
 		}
 	}
-	if roots == nil {
+	if live == "" && roots == nil {
 		public, err := publicRoots()
 		failures = append(failures, err)
 		roots = in.ca.addToBundle(slices.Clip(public))

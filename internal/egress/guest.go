@@ -22,18 +22,3 @@ func GuestNetwork() *protocol.Network {
 		Gateway: router, Resolver: router,
 	}
 }
-
-// TrustEnv returns the environment that makes common programs trust the file
-// bundle in the guest. It should hold the authority's certificate, and for pass-through hosts the
-// image's own roots.
-func TrustEnv(bundle string) []string {
-	env := []string{
-		"SSL_CERT_FILE", // OpenSSL, Go, Python, Ruby, uv
-		"CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS",
-		"AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-	}
-	for i := range env {
-		env[i] += "=" + bundle
-	}
-	return env
-}

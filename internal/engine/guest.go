@@ -10,7 +10,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
-	"github.com/bulkhead-vm/bulkhead/internal/egress"
+	"github.com/bulkhead-vm/bulkhead/guest/trust"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 )
 
@@ -62,7 +62,7 @@ func openCall(ctx context.Context, now status, request protocol.Request) (_ *mac
 func (st status) complete(c protocol.Command) (*protocol.Command, error) {
 	own, env := protocol.Convert[string](c.Env), protocol.Convert[string](st.settings.Env)
 	if st.policy != nil {
-		env = slices.Concat(egress.TrustEnv(protocol.TrustBundle), env, st.policy.rules.Env())
+		env = slices.Concat(trust.BundleEnv(), env, st.policy.rules.Env())
 	}
 	env = append(env, own...)
 	for _, err := range []error{

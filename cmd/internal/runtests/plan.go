@@ -21,6 +21,8 @@ var fullOnly = []string{
 	"TestRestartHasWhatTheGuestSynced",
 	// TestNetworkServesWhatAgentsAskFor signs in a guest, and TestEmulatedAWSClientsWorkWithPlaceholders runs this SDK.
 	"TestNetworkAWSSDKWorksWithPlaceholders",
+	// TestTrustReachesTheStoresOfARoot checks the stores that these programs read.
+	"TestTrustInPackageManagers", "TestTrustInJava", "TestTrustInChromiumsHeadlessShell", "TestTrustInChromium", "TestTrustInFirefox",
 }
 
 const (
