@@ -79,7 +79,7 @@ func (r root) open(name string, flags int) (fd int, err error) {
 	}
 	// The kernel gives up on ".." if anything at all is renamed meanwhile.
 	for range 16 {
-		fd, err = unix.Openat2(r.fd, name, &how)
+		fd, err = unix.Openat2(r.fd, "./"+name, &how)
 		if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
 			break
 		}

@@ -127,10 +127,8 @@ func TestOddStoresStopNoOthers(t *testing.T) {
 func TestLinksDoNotLeadOutOfTheRoot(t *testing.T) {
 	outside := newRoot(t, files{"/bundle": newCA(t, "outside"), "/folder/": ""})
 	before := outside.state()
-	r := newRoot(t, files{
-		debianBundle: "-> " + outside.top + "/bundle", "/etc/ssl/cert.pem": "-> ../../../../../../../.." + outside.top + "/bundle",
-		"/etc/chromium": "-> " + outside.top + "/folder",
-	})
+	up := strings.Repeat("../", 16) + outside.top
+	r := newRoot(t, files{debianBundle: "-> " + up + "/bundle", "/etc/chromium": "-> " + up + "/folder", "/etc/opt": "-> " + outside.top})
 	_ = r.tryInstall()
 	assert.Equal(t, before, outside.state())
 	assert.Contains(t, r.read(protocol.TrustBundle), r.ca)
