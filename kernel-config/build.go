@@ -29,7 +29,7 @@ var (
 
 // recipe is part of the cache's key. It changes when the same source and options
 // would give a different kernel, or the cache is laid out differently.
-const recipe = "v2"
+const recipe = "v3"
 
 // Options say what to build, and where. The zero value works.
 type Options struct {
@@ -93,6 +93,9 @@ func build(ctx context.Context, opts Options, config string) (string, error) {
 	}
 	defer t.log.Close()
 	if err := t.unpack(ctx, src); err != nil {
+		return "", err
+	}
+	if err := t.narrowInodes(); err != nil {
 		return "", err
 	}
 	if err := t.configure(ctx, config); err != nil {

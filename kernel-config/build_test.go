@@ -30,11 +30,13 @@ vmlinux:
 	echo "flags=$(KCFLAGS) host=$(KBUILD_BUILD_HOST)" >>$@
 `
 
+const fakeOverlay = "ofs->xino_mode = ilog2(ofs->numfs - 1) + 2;\n"
+
 func fakeSource(t *testing.T, makefile string) Options {
 	t.Helper()
 	var archive bytes.Buffer
 	w := tar.NewWriter(&archive)
-	for _, file := range [][2]string{{"linux/Makefile", makefile}, {"linux/arch/x86/Kconfig", ""}} {
+	for _, file := range [][2]string{{"linux/Makefile", makefile}, {"linux/arch/x86/Kconfig", ""}, {"linux/fs/overlayfs/super.c", fakeOverlay}} {
 		require.NoError(t, w.WriteHeader(&tar.Header{Name: file[0], Mode: 0o644, Size: int64(len(file[1]))}))
 		_, err := io.WriteString(w, file[1])
 		require.NoError(t, err)
