@@ -44,6 +44,7 @@ var areas = []struct {
 	{"jail", jailChecks},
 	{"limits", limitChecks},
 	{"egress", egressChecks},
+	{"containers", containerChecks},
 	{"gateway", gatewayChecks},
 	{"secrets", secretChecks},
 	{"files", fileChecks},

@@ -92,6 +92,9 @@ type outcome struct {
 }
 
 func take(args []string) outcome {
+	if args[0] == "contained" {
+		return contained(args[1], args[2:])
+	}
 	action := hostActions[args[0]]
 	if action == nil {
 		action = networkActions[args[0]]
