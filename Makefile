@@ -10,6 +10,7 @@
 # make host-test         those that need root or KVM; PKG=./dir and RUN=regexp narrow them,
 #                        and EMULATE='--cpu intel' chooses their host. docs/emulated-host.md
 #                        has the other variables
+# make software          the root of the slow host tests, for running one with host-test
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
@@ -24,7 +25,7 @@ $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=
 
-.PHONY: build binaries kernel userland fixtures run test test-full unit-test emulate-test host-test \
+.PHONY: build binaries kernel userland fixtures software run test test-full unit-test emulate-test host-test \
 	soak fuzz bench dist lint clean run-tools test-tools
 .NOTPARALLEL:
 
@@ -47,13 +48,16 @@ fixtures: test-tools
 	@scripts/fixtures.sh
 	@scripts/sdks.sh
 
+software: test-tools
+	@scripts/fixture-software.sh
+
 run: run-tools build
 	@scripts/run.sh
 
 test: test-tools build fixtures
 	@scripts/test.sh unit emulate host lives
 
-test-full: test-tools build fixtures
+test-full: test-tools build fixtures software
 	@scripts/test.sh full unit emulate host hosts
 
 emulate-test: build
@@ -64,7 +68,7 @@ unit-test emulate-test: test-tools
 host-test: test-tools build fixtures
 	@scripts/host-test.sh
 
-soak: test-tools build fixtures
+soak: test-tools build fixtures software
 	@BULKHEAD_SOAK=1 scripts/host-test.sh
 
 bench: run-tools build

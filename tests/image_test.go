@@ -30,7 +30,11 @@ import (
 func imageServed(t *testing.T, tag string) string {
 	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	t.Cleanup(server.Close)
-	ref, err := name.ParseReference(server.Listener.Addr().String() + "/" + tag + ":test")
+	return pushImage(t, server.Listener.Addr().String(), tag)
+}
+
+func pushImage(t *testing.T, address, tag string) string {
+	ref, err := name.ParseReference(address + "/" + tag + ":test")
 	require.NoError(t, err)
 	index, err := layout.ImageIndexFromPath(fixture("oci"))
 	require.NoError(t, err)

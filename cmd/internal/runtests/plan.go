@@ -23,6 +23,12 @@ var fullOnly = []string{
 	"TestNetworkAWSSDKWorksWithPlaceholders",
 	// TestTrustReachesTheStoresOfARoot checks the stores that these programs read.
 	"TestTrustInPackageManagers", "TestTrustInJava", "TestTrustInChromiumsHeadlessShell", "TestTrustInChromium", "TestTrustInFirefox",
+	// TestOrdinarySoftwareWorks, verify's containers and the tests of the kernel and of the disk try what these stand on.
+	"TestDockerAndComposeWorkWithTheirDefaults",
+	"TestPodmanWorksWithItsDefaults",
+	"TestSystemToolsWork",
+	// TestCommandsJoinTheSystemsManagerWhileItRuns has a script in its place.
+	"TestSystemdManagesServices",
 }
 
 const (
