@@ -16,15 +16,7 @@ mkdir -p "$prefix/bin"
 log=$work/sdks.log
 quietly() { "$@" </dev/null >"$log" 2>&1 || die "$1 failed: $(tail -n 20 "$log")"; }
 
-# A version manager's shim is a script, and slow in the emulated host.
-python=
-for candidate in /usr/bin/python3 python3; do
-	if "$candidate" -m pip --version >/dev/null 2>&1; then
-		python=$("$candidate" -c 'import sys; print(sys.executable)')
-		break
-	fi
-done
-[ -n "$python" ] || die "the tests of the Python SDK need python3 and pip"
+python=$(python_with_pip)
 ln -s "$python" "$prefix/bin/python"
 quietly "$python" -m pip install --only-binary :all: --target "$prefix/python" -r $pins/requirements.txt
 
