@@ -52,15 +52,14 @@ func TestTrustInJava(t *testing.T) {
 		sh(t, box, `echo '<project><modelVersion>4.0.0</modelVersion><artifactId>child</artifactId><packaging>pom</packaging>
 			<parent><groupId>com.example</groupId><artifactId>demo</artifactId><version>1</version><relativePath/></parent>
 			<repositories><repository><id>central</id><url>https://maven.example.com</url></repository></repositories></project>' >pom.xml`)
-		// With no verifier and one compiler, an emulated host takes far less time.
-		log := sh(t, box, `MAVEN_OPTS='-Xshare:auto -XX:TieredStopAtLevel=1 -XX:-BytecodeVerificationRemote' mvn -B validate`)
+		// Java's optimising compiler would only slow an emulated host.
+		log := sh(t, box, `MAVEN_OPTS=-XX:TieredStopAtLevel=1 mvn -B validate`)
 		assert.Contains(t, log, "Downloaded from central: https://maven.example.com/")
 		assert.Contains(t, string(guestFile(t, box, "/root/.m2/repository/com/example/demo/1/demo-1.pom")), "from Maven")
 
 		const store = "/opt/jdk/lib/security/cacerts"
 		require.NoError(t, box.CopyIn(t.Context(), "../guest/trust/testdata/cacerts.p12", "/cacerts"))
-		listed := sh(t, box, `mkdir -p $(dirname `+store+`) && cp /cacerts `+store+` &&
-			timeout 200 sh -c 'while cmp -s /cacerts `+store+`; do sleep 0.1; done' && keytool -list -keystore `+store)
+		listed := sh(t, box, addKeyStore("/cacerts", store)+" && keytool -list -storepass changeit -keystore "+store)
 		assert.Regexp(t, "bulkhead-gateway, .*trustedCertEntry", listed, "in the format of recent JDKs")
 	})
 }

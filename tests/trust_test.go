@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"crypto/x509"
 	"encoding/pem"
+	"fmt"
 	"os"
 	"testing"
 
@@ -19,9 +20,14 @@ const (
 	// inspectAll has a limit, so the gateway inspects these names.
 	inspectAll = "allow *.example.com methods=GET internal"
 	trustedCA  = "/etc/bulkhead-trust/bulkhead-gateway.crt"
-	// awaitCA is a shell function that waits until the agent has amended a store.
-	awaitCA = `await_ca() { timeout 200 sh -c 'until grep -qaF -e "$2" -e bulkhead-gateway "$1"; do sleep 0.1; done' - "$1" "$(sed -n 2p ` + trustedCA + `)"; }` + "\n"
+	// awaitCA is a shell function that waits until the agent has amended a bundle.
+	awaitCA = `await_ca() { timeout 200 sh -c 'until grep -qaF -e "$2" "$1"; do sleep 0.1; done' - "$1" "$(sed -n 2p ` + trustedCA + `)"; }` + "\n"
 )
+
+// addKeyStore returns a script that copies a Java key store, and waits until the agent has changed the copy.
+func addKeyStore(from, to string) string {
+	return fmt.Sprintf(`mkdir -p $(dirname %[2]s) && cp %[1]s %[2]s && timeout 200 sh -c 'while cmp -s %[1]s %[2]s; do sleep 0.1; done'`, from, to)
+}
 
 func guestFile(t *testing.T, box *bulkhead.Sandbox, name string) []byte {
 	t.Helper()
@@ -64,8 +70,7 @@ func TestTrustReachesTheStoresOfARoot(t *testing.T) {
 			for _, name := range []string{"cacerts.jks", "cacerts.p12"} {
 				require.NoError(t, box.CopyIn(t.Context(), "../guest/trust/testdata/"+name, "/"+name))
 				store := "/opt/" + name + "/lib/security/cacerts"
-				sh(t, box, `mkdir -p $(dirname `+store+`) && cp /`+name+` `+store+` &&
-					timeout 200 sh -c 'while cmp -s /`+name+` `+store+`; do sleep 0.1; done'`)
+				sh(t, box, addKeyStore("/"+name, store))
 				assert.True(t, bytes.Contains(guestFile(t, box, store), block.Bytes), name)
 			}
 		})
