@@ -64,8 +64,12 @@ func mountKernel() error {
 			return err
 		}
 	}
-	_ = mount("binfmt_misc", "/proc/sys/fs/binfmt_misc", "binfmt_misc", hardened, "") // a user's own kernel may lack it
+	mountBinaryFormats()
 	return nil
+}
+
+func mountBinaryFormats() {
+	_ = mount("binfmt_misc", "/proc/sys/fs/binfmt_misc", "binfmt_misc", hardened, "") // a user's own kernel may lack it
 }
 
 // furnishDevices does what udev would.

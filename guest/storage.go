@@ -5,22 +5,21 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
-// storageFolders are where container engines keep their layers. Linux takes no overlay as the
-// upper layer of another, so each is a folder of the writable disk itself, of the same name.
-var storageFolders = []string{"/var/lib/docker", "/var/lib/containerd", "/var/lib/containers", "/var/lib/buildkit"}
-
+// mountStorage mounts protocol.EngineFolders.
 func mountStorage() error {
 	const top = ownFolder + "/disk"
 	if err := errors.Join(os.Mkdir(top, 0o700), mount("/dev/vdc", top, "ext4", unix.MS_NOATIME, "")); err != nil {
 		return err
 	}
-	for _, folder := range storageFolders {
-		if err := mountStorageFolder(top+"/"+filepath.Base(folder), folder); err != nil {
+	for _, name := range protocol.EngineFolders {
+		folder := "/var/lib/" + name
+		if err := mountStorageFolder(top+"/"+name, folder); err != nil {
 			// The sandbox is of use without it, and a restart is the way out of a full disk.
 			fmt.Fprintf(os.Stderr, "bulkhead-guest: %s stays in the root, where overlays cannot use it: %v\n", folder, err)
 		}

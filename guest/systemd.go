@@ -112,5 +112,11 @@ func becomeSystemd(args []string) error {
 	if err := errors.Join(mount("proc", "/proc", "proc", hardened, ""), mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "")); err != nil {
 		return err
 	}
+	mountBinaryFormats()
+	// The kernel has no modules, and without this capability systemd tries to load none.
+	runtime.LockOSThread()
+	if err := unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_MODULE, 0, 0, 0); err != nil {
+		return os.NewSyscallError("prctl", err)
+	}
 	return fmt.Errorf("%q: %w", args[0], unix.Exec(args[0], args[1:], os.Environ()))
 }

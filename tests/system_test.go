@@ -55,7 +55,7 @@ func TestSystemdManagesServices(t *testing.T) {
 	require.NoError(t, fork.Close())
 
 	_ = box.Command(t.Context(), "systemctl", "poweroff").Run() // it may end with the rest
-	require.NoError(t, systemd.Wait())
+	require.EqualError(t, systemd.Wait(), "signal: interrupt", "that is how Linux ends a PID namespace that powers off")
 	require.Equal(t, "0::/..", sh(t, box, "cat /proc/1/cgroup; ! test -e /run/systemd/system"))
 }
 

@@ -15,10 +15,12 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/trust"
 )
 
+// hookJobs has the job for each stage of a container's life.
+var hookJobs = map[string]string{"createRuntime": jobTrust, "poststop": jobUntrust}
+
 // The jobs of the agent's program, each named by its first argument.
 const (
 	jobRuntime = "runc"    // stands in front of runc, for Docker
-	jobAmend   = "amend"   // is Podman's hook
 	jobTrust   = "trust"   // is a container's first hook
 	jobUntrust = "untrust" // is its last
 )
@@ -36,12 +38,14 @@ func (f Files) Main(args []string) error {
 	switch {
 	case len(args) >= 2 && args[0] == jobRuntime:
 		return f.runRuntime(args[1], args[2:])
-	case len(args) == 1 && args[0] == jobAmend:
-		return f.amendStream(os.Stdin, os.Stdout)
-	case len(args) == 2 && (args[0] == jobTrust || args[0] == jobUntrust):
+	case len(args) == 1 && (args[0] == jobTrust || args[0] == jobUntrust):
+		root, err := rootOfState(os.Stdin)
+		if err == nil {
+			err = f.changeTrust(args[0], root)
+		}
 		// A hook that fails would stop a container that may need no network.
-		if err := f.changeTrust(args[0], args[1]); err != nil {
-			fmt.Fprintf(os.Stderr, "bulkhead: %s the gateway in %q: %v\n", args[0], args[1], err)
+		if err != nil {
+			fmt.Fprintf(os.Stderr, "bulkhead: %s the gateway: %v\n", args[0], err)
 		}
 		return nil
 	}

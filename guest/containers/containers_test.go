@@ -1,7 +1,6 @@
 package containers
 
 import (
-	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"os"
@@ -18,6 +17,11 @@ import (
 )
 
 var files = Files{Program: "/agent"}
+
+func amendCall(args []string) error {
+	_, err := files.amendCall(args)
+	return err
+}
 
 func writeSpec(t *testing.T, name, text string) string {
 	path := filepath.Join(t.TempDir(), name)
@@ -44,12 +48,12 @@ func TestABundleGainsHooksAndVariablesOnce(t *testing.T) {
 		"hooks": {"poststop": [{"path": "/theirs"}]}, "linux": {"limit":18446744073709551615}}`)
 	bundle := filepath.Dir(path)
 	for range 2 {
-		require.NoError(t, files.amendCall([]string{"--root", "/run", "create", "--bundle", bundle, "id"}))
+		require.NoError(t, amendCall([]string{"--root", "/run", "create", "--bundle", bundle, "id"}))
 	}
-	spec, root := readSpec(t, path), filepath.Join(bundle, "rootfs")
+	spec := readSpec(t, path)
 	assert.Equal(t, map[string][]hook{
-		"createRuntime": {{"/agent", []string{"/agent", "trust", root}}},
-		"poststop":      {{Path: "/theirs"}, {"/agent", []string{"/agent", "untrust", root}}},
+		"createRuntime": {{"/agent", []string{"/agent", "trust"}}},
+		"poststop":      {{Path: "/theirs"}, {"/agent", []string{"/agent", "untrust"}}},
 	}, spec.Hooks)
 	assert.Equal(t, "SSL_CERT_FILE=/own", spec.Process.Env[0])
 	assert.Len(t, spec.Process.Env, len(trust.Env()))
@@ -59,22 +63,24 @@ func TestABundleGainsHooksAndVariablesOnce(t *testing.T) {
 
 func TestAnExecGainsVariables(t *testing.T) {
 	path := writeSpec(t, "process", `{"args": ["sh"]}`)
-	require.NoError(t, files.amendCall([]string{"exec", "--process", path, "id"}))
+	require.NoError(t, amendCall([]string{"exec", "--process", path, "id"}))
 	assert.Equal(t, trust.Env(), readSpec(t, path).Env)
 }
 
-func TestPodmansHookPrintsTheAmendedConfiguration(t *testing.T) {
-	var out bytes.Buffer
-	require.NoError(t, files.amendStream(strings.NewReader(`{"root": {"path": "/merged"}, "process": {}}`), &out))
-	spec := readSpec(t, writeSpec(t, "out", out.String()))
-	assert.Equal(t, []string{"/agent", "trust", "/merged"}, spec.Hooks["createRuntime"][0].Args)
-	assert.Equal(t, trust.Env(), spec.Process.Env)
+func TestAHookFindsTheRootThroughTheBundle(t *testing.T) {
+	for path, want := range map[string]string{"/merged": "/merged", "rootfs": "BUNDLE/rootfs", "": ""} {
+		bundle := filepath.Dir(writeSpec(t, "config.json", `{"root": {"path": "`+path+`"}}`))
+		root, err := rootOfState(strings.NewReader(`{"ociVersion": "1.0.2", "bundle": "` + bundle + `"}`))
+		assert.Equal(t, want == "", err != nil)
+		assert.Equal(t, strings.Replace(want, "BUNDLE", bundle, 1), root)
+	}
 }
 
 func TestMalformedConfigurationsAreNamedAndLeftAlone(t *testing.T) {
-	for _, text := range []string{``, `null`, `[]`, `{}`, `{"root": {}}`, `{"root": {}, "process": {"env": 1}}`, `{"root": {}, "process": {}, "hooks": []}`} {
+	for _, text := range []string{``, `null`, `[]`, `{}`, `{"root": {"path": "r"}}`,
+		`{"root": {"path": "r"}, "process": {"env": 1}}`, `{"root": {"path": "r"}, "process": {}, "hooks": []}`} {
 		path := writeSpec(t, "config.json", text)
-		assert.ErrorContains(t, files.amendCall([]string{"run", "--bundle", filepath.Dir(path)}), path, text)
+		assert.ErrorContains(t, amendCall([]string{"run", "--bundle", filepath.Dir(path)}), path, text)
 		after, err := os.ReadFile(path)
 		require.NoError(t, err)
 		assert.Equal(t, text, string(after))

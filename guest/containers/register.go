@@ -6,16 +6,19 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/guest/trust"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
 	// runtimeScript comes before any other runc in the usual PATH, sudo's and systemd's.
-	runtimeScript = "/usr/local/sbin/runc"
-	podmanHook    = "/usr/share/containers/oci/hooks.d/bulkhead.json"
+	runtimeScript  = "/usr/local/sbin/runc"
+	podmanHooks    = "/usr/share/containers/oci/hooks.d"
+	podmanSettings = "/etc/containers/containers.conf.d/00-bulkhead.conf"
 )
 
 // engineFolders get a file as Docker, containerd or BuildKit starts. In /run it has one of those names.
@@ -24,15 +27,7 @@ var engineFolders = []string{"/run", "/var/lib/docker", "/var/lib/containerd", "
 // Register makes Podman call the program from now on, and Docker once it has started. Until
 // then there is no runc of Bulkhead's for an installer to mistake for the real one.
 func (f Files) Register() error {
-	// See oci-hooks(5), whose stage "precreate" can change the configuration.
-	description, err := json.Marshal(map[string]any{
-		"version": "1.0.0", "hook": hook{f.Program, []string{f.Program, jobAmend}},
-		"when": map[string]bool{"always": true}, "stages": []string{"precreate"},
-	})
-	if err != nil {
-		return err
-	}
-	if err := create(podmanHook, description, 0o644); err != nil {
+	if err := f.registerWithPodman(); err != nil {
 		return err
 	}
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
@@ -49,6 +44,26 @@ func (f Files) Register() error {
 	}
 	go f.awaitEngine(os.NewFile(uintptr(fd), "inotify"), run)
 	return nil
+}
+
+// registerWithPodman follows oci-hooks(5) and containers.conf(5). A hook of the stage "precreate"
+// could set the variables too, but makes every build fail.
+func (f Files) registerWithPodman() error {
+	for stage, job := range hookJobs {
+		description, err := json.Marshal(map[string]any{
+			"version": "1.0.0", "hook": hook{f.Program, []string{f.Program, job}},
+			"when": map[string]bool{"always": true}, "stages": []string{stage},
+		})
+		if err != nil {
+			return err
+		}
+		if err := create(podmanHooks+"/bulkhead-"+job+".json", description, 0o644); err != nil {
+			return err
+		}
+	}
+	// The list replaces Podman's own, which has this PATH.
+	env := append([]string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, trust.Env()...)
+	return create(podmanSettings, []byte("[containers]\nenv = [\""+strings.Join(env, `", "`)+"\"]\n"), 0o644)
 }
 
 func (f Files) awaitEngine(events *os.File, run int) {

@@ -3,9 +3,12 @@ package containers
 import (
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,11 +21,43 @@ func (f Files) runRuntime(self string, args []string) error {
 	}
 	// A bundle that the user runs by hand is the user's own file.
 	if parent, _ := os.ReadFile(fmt.Sprint("/proc/", os.Getppid(), "/comm")); isEngine(strings.TrimSpace(string(parent))) {
-		if err := f.amendCall(args); err != nil {
+		root, err := f.amendCall(args)
+		if err != nil {
 			return err
+		}
+		if root != "" && slices.Contains(args, "--keep") {
+			return f.runKept(next, args, root)
 		}
 	}
 	return &os.PathError{Op: "run", Path: next, Err: unix.Exec(next, append([]string{"runc"}, args...), os.Environ())}
+}
+
+// runKept is for BuildKit, which takes a step's layer before it deletes the container, and so
+// before the last hook. It exits as runc does.
+func (f Files) runKept(runc string, args []string, root string) error {
+	runtime.LockOSThread() // the parent-death signal goes by the thread
+	signals := make(chan os.Signal, 16)
+	signal.Notify(signals, unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)
+	child, err := os.StartProcess(runc, append([]string{"runc"}, args...), &os.ProcAttr{
+		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr}, Sys: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
+	})
+	if err != nil {
+		return err
+	}
+	go func() {
+		for s := range signals {
+			_ = child.Signal(s) // it may have ended
+		}
+	}()
+	state, err := child.Wait()
+	if err != nil {
+		return err
+	}
+	if err := f.changeTrust(jobUntrust, root); err != nil {
+		return fmt.Errorf("take the gateway's certificate out of the step's layer: %w", err)
+	}
+	os.Exit(state.ExitCode())
+	return nil
 }
 
 // isEngine takes a name that the kernel has cut to 15 bytes.
@@ -30,15 +65,18 @@ func isEngine(name string) bool {
 	return name == "containerd-shim" || name == "dockerd" || name == "buildkitd"
 }
 
-// amendCall knows the flags as github.com/containerd/go-runc spells them, which all three engines use.
-func (f Files) amendCall(args []string) error {
+// amendCall returns the root of a new container. It knows the flags as github.com/containerd/go-runc
+// spells them, which all three engines use.
+func (f Files) amendCall(args []string) (root string, err error) {
 	if bundle := flagValue(args, "--bundle"); bundle != "" {
-		return amendFile(filepath.Join(bundle, "config.json"), func(spec object) error { return f.amend(spec, bundle) })
+		err = amendFile(filepath.Join(bundle, "config.json"), func(spec object) (err error) {
+			root, err = f.amend(spec, bundle)
+			return err
+		})
+	} else if process := flagValue(args, "--process"); process != "" {
+		err = amendFile(process, addVariables)
 	}
-	if process := flagValue(args, "--process"); process != "" {
-		return amendFile(process, addVariables)
-	}
-	return nil
+	return root, err
 }
 
 func flagValue(args []string, flag string) string {

@@ -54,66 +54,84 @@ func addVariables(process object) error {
 	})
 }
 
-// amend adds the variables and the hooks. bundle is the folder that a relative root is in.
-func (f Files) amend(spec object, bundle string) error {
-	var root struct{ Path string }
-	if err := json.Unmarshal(spec["root"], &root); err != nil {
-		return fmt.Errorf("root: %w", err)
-	}
-	if !filepath.IsAbs(root.Path) {
-		root.Path = filepath.Join(bundle, root.Path)
+// amend adds the variables and the hooks, and returns the root that they are for.
+func (f Files) amend(spec object, bundle string) (string, error) {
+	root, err := rootOf(spec, bundle)
+	if err != nil {
+		return "", err
 	}
 	// Variables that named a missing file would take the public roots away too.
-	if errors.Is(unix.Access(root.Path, unix.W_OK), unix.EROFS) || f.isAmended(spec) {
-		return nil
+	if errors.Is(unix.Access(root, unix.W_OK), unix.EROFS) || f.isAmended(spec) {
+		return "", nil
 	}
-	err := edit(spec, "process", func(process *object) error {
+	err = edit(spec, "process", func(process *object) error {
 		if *process == nil {
 			return errors.New("there is no process")
 		}
 		return addVariables(*process)
 	})
 	if err != nil {
-		return err
+		return "", err
 	}
-	return edit(spec, "hooks", func(hooks *map[string][]any) error {
+	return root, edit(spec, "hooks", func(hooks *map[string][]any) error {
 		if *hooks == nil {
 			*hooks = map[string][]any{}
 		}
-		for stage, job := range map[string]string{"createRuntime": jobTrust, "poststop": jobUntrust} {
-			(*hooks)[stage] = append((*hooks)[stage], hook{f.Program, []string{f.Program, job, root.Path}})
+		for stage, job := range hookJobs {
+			(*hooks)[stage] = append((*hooks)[stage], hook{f.Program, []string{f.Program, job}})
 		}
 		return nil
 	})
 }
 
+func rootOf(spec object, bundle string) (string, error) {
+	var root struct{ Path string }
+	if err := json.Unmarshal(spec["root"], &root); err != nil || root.Path == "" {
+		return "", errors.Join(errors.New("there is no root"), err)
+	}
+	if filepath.IsAbs(root.Path) {
+		return root.Path, nil
+	}
+	return filepath.Join(bundle, root.Path), nil
+}
+
+// rootOfState reads what a runtime gives a hook.
+func rootOfState(in io.Reader) (string, error) {
+	var state struct{ Bundle string }
+	if err := json.NewDecoder(in).Decode(&state); err != nil {
+		return "", err
+	}
+	spec, err := readObject(filepath.Join(state.Bundle, "config.json"))
+	if err != nil {
+		return "", err
+	}
+	return rootOf(spec, state.Bundle)
+}
+
 func (f Files) isAmended(spec object) bool { return bytes.Contains(spec["hooks"], []byte(f.Program)) }
 
-func (f Files) amendStream(in io.Reader, out io.Writer) error {
-	var spec object
-	if err := json.NewDecoder(in).Decode(&spec); err != nil {
-		return err
+func readObject(path string) (o object, _ error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
 	}
-	if err := f.amend(spec, ""); err != nil {
-		return err
+	if err := json.Unmarshal(text, &o); err != nil || o == nil {
+		return nil, errors.Join(fmt.Errorf("%q is not a JSON object", path), err)
 	}
-	return json.NewEncoder(out).Encode(spec)
+	return o, nil
 }
 
 // amendFile writes in place: an engine makes the file for one call of the runtime.
 func amendFile(path string, change func(object) error) error {
-	text, err := os.ReadFile(path)
+	o, err := readObject(path)
 	if err != nil {
 		return err
-	}
-	var o object
-	if err := json.Unmarshal(text, &o); err != nil || o == nil {
-		return errors.Join(fmt.Errorf("%q is not a JSON object", path), err)
 	}
 	if err := change(o); err != nil {
 		return fmt.Errorf("%q: %w", path, err)
 	}
-	if text, err = json.Marshal(o); err != nil {
+	text, err := json.Marshal(o)
+	if err != nil {
 		return err
 	}
 	return os.WriteFile(path, text, 0o600)

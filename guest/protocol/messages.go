@@ -47,6 +47,10 @@ type Setup struct {
 	Identity    Identity
 }
 
+// EngineFolders are where container engines keep their layers, below /var/lib. Linux takes no overlay
+// as the upper layer of another, so each is a folder at the top of the writable disk itself.
+var EngineFolders = []string{"docker", "containerd", "containers", "buildkit"}
+
 // Volume is an ext4 disk to mount.
 type Volume struct {
 	Path     Text

@@ -30,6 +30,8 @@ func Capture(ctx context.Context, m *machine.Machine) (*store.Snapshot, error) {
 			return nil, fmt.Errorf("warm the boot cache: %w", err)
 		}
 	}
+	// Otherwise each copy would write out what the boot has changed.
+	m.Sync(ctx)
 	booted, _, err := m.Snapshot(ctx, true)
 	if err != nil {
 		return nil, err

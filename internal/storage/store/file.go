@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/ext4"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
@@ -198,7 +199,9 @@ func (s *Store) Make(write func(*os.File) error) (*File, error) {
 // BlankDisk returns a layer that holds an empty file system for a guest's overlay.
 func (s *Store) BlankDisk(size int64) (*File, error) {
 	return s.Make(func(f *os.File) error {
-		if err := ext4.Format(f, size, ext4.Options{Journal: true, Dirs: []string{"upper", "work"}}); err != nil {
+		// The agent could make the engines' folders, but each would cost a boot half a millisecond.
+		folders := append([]string{"upper", "work"}, protocol.EngineFolders...)
+		if err := ext4.Format(f, size, ext4.Options{Journal: true, Dirs: folders}); err != nil {
 			return err
 		}
 		var extents []layer.Extent
