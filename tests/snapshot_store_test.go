@@ -56,6 +56,8 @@ func TestFullDiskThenDamage(t *testing.T) {
 	box := create(t, engine, bulkhead.Spec{})
 	content := strings.Repeat("x", mib)
 	snapWrite(t, box, "dev/shm/file", content)
+	// Otherwise the suspension would wait for room to write out the guest's files.
+	output(t, box, "sync")
 
 	// The first fails in the VMM, and the second while the root is copied.
 	leave(256 << 10)
