@@ -86,6 +86,8 @@ func (m *memory) changed(pagemap int) ([]layer.Extent, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find the changed pages: %w", err)
 	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	return layer.Union(written, m.unsaved), nil
 }
 

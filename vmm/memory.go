@@ -2,6 +2,7 @@ package vmm
 
 import (
 	"fmt"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -16,8 +17,12 @@ const pageSize = layer.BlockSize
 // it. That is all the dirty tracking there is.
 type memory struct {
 	data []byte
-	// layered is what comes from layers, and unsaved what comes from the kernel's file.
+
+	// mu guards the rest while the machine runs. layered changes only while it is paused.
+	mu sync.Mutex
+	// layered is what comes from layers, and unsaved what comes from other files, such as the kernel's.
 	layered, unsaved []layer.Extent
+	shares           int // how many reads have been mapped
 }
 
 func checkMemory(size int64) error {

@@ -39,6 +39,7 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 	for i, d := range c.Disks {
 		disks = append(disks, blk.Config{Disk: blk.File(s.wrap(s.files[control.Disks][i])), Size: d.Size, ReadOnly: !d.Writable})
 	}
+	disks[0].Disk = &agentDisk{disks[0].Disk, s.machine, s.files[control.Disks][0]}
 	for i, config := range slices.Insert(disks, 2, blk.Config{Disk: s.disk, Size: c.Disk, BlockSize: layer.BlockSize}) {
 		config.BytesPerSecond, config.OpsPerSecond = c.DiskBytes, c.DiskOps
 		config.Held = func(held bool) {
@@ -63,6 +64,17 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 		add("network", device, false)
 	}
 	return devices, nil
+}
+
+// agentDisk spares a boot the copying of the agent's program.
+type agentDisk struct {
+	blk.Disk
+	machine *vmm.Machine
+	fd      int
+}
+
+func (d *agentDisk) ReadAt(buffers [][]byte, offset int64) error {
+	return d.machine.ReadShared(buffers, d.fd, offset)
 }
 
 // takeMarks follows each new top.
