@@ -63,6 +63,7 @@ func build(ctx context.Context, opts Options, config string) (string, error) {
 	}
 	hash := sha256.New()
 	fmt.Fprintf(hash, "%d\n%s", len(config), config)
+	hash.Write(sharedText)
 	if _, err := io.Copy(hash, src); err != nil {
 		return "", err
 	}

@@ -27,7 +27,8 @@ olddefconfig:
 vmlinux:
 	echo built >>../builds
 	cat /bin/sh .config >$@
-	echo "flags=$(KCFLAGS) host=$(KBUILD_BUILD_HOST)" >>$@
+	cat $(filter-out -include,$(KCFLAGS)) fs/overlayfs/super.c >>$@
+	echo "host=$(KBUILD_BUILD_HOST)" >>$@
 `
 
 const fakeOverlay = "ofs->xino_mode = ilog2(ofs->numfs - 1) + 2;\n"
@@ -82,12 +83,12 @@ func TestBuildLaysTheConfigurationOverTinyconfig(t *testing.T) {
 	path, err := Build(t.Context(), opts)
 	require.NoError(t, err)
 	kernel := read(t, path)[len(read(t, "/bin/sh")):]
-	for _, line := range []string{"CONFIG_TINY=y", "CONFIG_SMP=y", "CONFIG_VIRTIO_BLK=y", "flags=-DCONFIG_UNINLINE_SPIN_UNLOCK host=bulkhead"} {
+	for _, line := range []string{"CONFIG_TINY=y", "CONFIG_SMP=y", "CONFIG_VIRTIO_BLK=y", "host=bulkhead", "#undef CONFIG_INLINE_SPIN_UNLOCK_IRQ", strings.Replace(strings.TrimSpace(fakeOverlay), "2;", "34;", 1)} {
 		assert.Contains(t, kernel, line+"\n")
 	}
 	assert.NotContains(t, kernel, "CONFIG_SMP is not set")
 	assert.True(t, strings.HasPrefix(kernel, "CONFIG_TINY=y\n"), "our options must come last, to win a choice")
-	assert.Regexp(t, `^Unpacking .*\nConfiguring .*\nCompiling .*\n  3 files after`, progress.String())
+	assert.Regexp(t, `^Unpacking .*\nConfiguring .*\nCompiling .*\n  4 files after`, progress.String())
 	assert.NoDirExists(t, filepath.Join(opts.CacheDir, "build"))
 }
 

@@ -12,6 +12,11 @@ import (
 //go:embed x86_64.config
 var guestConfig string
 
+// sharedText is not named as a header, which Go would take for cgo's.
+//
+//go:embed shared_text.h.in
+var sharedText []byte
+
 // settings map an option's name, such as CONFIG_SMP, to its value.
 type settings map[string]string
 

@@ -76,10 +76,11 @@ func (t *tree) compile(ctx context.Context) error {
 	jobs := min(runtime.GOMAXPROCS(0), 64)
 	fmt.Fprintf(t.progress, "Compiling the kernel, %d files at a time (minutes, once)\n", jobs)
 	m := &meter{out: t.progress, start: time.Now()}
-	// With paravirtual spinlocks each inlined unlock is patched at boot, which would unshare
-	// most of the kernel's text. Kconfig sets this only along with full preemption.
-	const outOfLineUnlocks = "KCFLAGS=-DCONFIG_UNINLINE_SPIN_UNLOCK"
-	if err := t.run(ctx, "compile", command(ctx, "make", "-j", strconv.Itoa(jobs), outOfLineUnlocks, "vmlinux"), m); err != nil {
+	header := filepath.Join(t.dir, "bulkhead.h")
+	if err := os.WriteFile(header, sharedText, 0o644); err != nil {
+		return err
+	}
+	if err := t.run(ctx, "compile", command(ctx, "make", "-j", strconv.Itoa(jobs), "KCFLAGS=-include "+header, "vmlinux"), m); err != nil {
 		return err
 	}
 	m.report()

@@ -63,13 +63,14 @@ else
 	install -D -m 644 -t "$doc/licenses/busybox" "$busybox_cache/copyright"
 	install -D -m 644 /usr/share/common-licenses/LGPL-2.1 "$doc/licenses/glibc/COPYING"
 fi
+install -D -m 644 -t "$doc/licenses/linux" kernel-config/{inodes.go,shared_text.h.in}
 install -D -m 644 -t "$doc/licenses/busybox" guest/userland/prepare/main.go scripts/userland.sh
 
 cat >"$doc/copyright" <<END
 Bulkhead is under the Apache License, version 2.0, in LICENSE.
 
 lib/bulkhead/vmlinux is Linux, under the GNU General Public License, version 2,
-in licenses/linux. Bulkhead does not patch it.
+in licenses/linux. Its build changes one line and includes one header, which are there too.
 
   Release:  $(grep -aom 1 'Linux version [0-9][!-~]*' "$tree/lib/bulkhead/vmlinux" | sed -n 1p)
   Source:   $(basename "$source"), from $origin

@@ -15,7 +15,7 @@ fi
 inputs() {
 	{
 		echo "${KERNEL_SOURCE:-}"
-		cat kernel-config/*.{config,go}
+		cat kernel-config/*.{config,go,in}
 		stat -Lc '%n %s %y' "${KERNEL_SOURCE:-}" /usr/src/linux-source-*.tar.* "$assets/vmlinux" 2>/dev/null || true
 	} | digest
 }
