@@ -56,14 +56,15 @@ func TestFullDiskThenDamage(t *testing.T) {
 	box := create(t, engine, bulkhead.Spec{})
 	content := strings.Repeat("x", mib)
 	snapWrite(t, box, "dev/shm/file", content)
-	// Otherwise the suspension would wait for room to write out the guest's files.
-	output(t, box, "sync")
+	snapWrite(t, box, "unsynced", content)
 
 	// The first fails in the VMM, and the second while the root is copied.
 	leave(256 << 10)
 	_, err := box.Snapshot(ctx, bulkhead.SnapshotOptions{Name: "a"})
 	require.ErrorIs(t, err, syscall.ENOSPC)
-	require.ErrorIs(t, box.Suspend(ctx), syscall.ENOSPC)
+	sooner, cancel := context.WithTimeout(ctx, patience/2)
+	defer cancel()
+	require.ErrorIs(t, box.Suspend(sooner), syscall.ENOSPC, "it must not wait for a sync that has no room")
 	leave(256 * mib)
 	require.True(t, content == snapRead(t, snapFork(t, box, 1)[0], "dev/shm/file"), "the failures forgot no page")
 	leave(2 * mib)

@@ -88,5 +88,8 @@ func (m *Machine) followAlarm(alarm *os.File) {
 		if m.held.Swap(held) != held && m.host.Held != nil {
 			m.host.Held(m.hostname, held)
 		}
+		if endSync := m.onHold.Load(); held && endSync != nil {
+			(*endSync)()
+		}
 	}
 }

@@ -78,6 +78,7 @@ type Machine struct {
 	keptName     string
 	streams      streams
 	held         atomic.Bool
+	onHold       atomic.Pointer[context.CancelFunc] // ends the latest Sync
 
 	paused, frozen bool
 	savedBytes     int64
@@ -278,7 +279,14 @@ func (m *Machine) Sync(ctx context.Context) {
 	m.mu.Lock()
 	able := m.chain.Agent >= protocol.VersionSync
 	m.mu.Unlock()
-	if able && !m.paused && !m.Held() {
+	if !able || m.paused {
+		return
+	}
+	// The guest's own writes can fill the host's disk, and it would then wait for room.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	m.onHold.Store(&cancel)
+	if !m.Held() {
 		_, _ = m.Ask(ctx, &protocol.Request{Op: protocol.OpSync})
 	}
 }
