@@ -51,7 +51,7 @@ func newIdentity(setup *protocol.Setup) (_ *identity, err error) {
 	if id.generation, err = newGeneration(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(writeNames(id.hostname, setup.Network), unix.Sethostname([]byte(id.hostname))); err != nil {
+	if err := errors.Join(unlessFull(writeNames(id.hostname, setup.Network)), unix.Sethostname([]byte(id.hostname))); err != nil {
 		return nil, fmt.Errorf("set the host name: %w", err)
 	}
 	return id, id.assume(&setup.Identity)

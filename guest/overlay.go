@@ -32,7 +32,15 @@ func readNote(name string) (value string, found bool) {
 }
 
 func writeNote(name, value string) error {
-	return os.NewSyscallError("setxattr "+name, unix.Fsetxattr(disk, name, []byte(value), 0))
+	return unlessFull(os.NewSyscallError("setxattr "+name, unix.Fsetxattr(disk, name, []byte(value), 0)))
+}
+
+// unlessFull is for work that the next boot does again. A full disk must boot, so that its user can clear it.
+func unlessFull(err error) error {
+	if errors.Is(err, unix.ENOSPC) {
+		return nil
+	}
+	return err
 }
 
 // mountOverlay puts a writable view of the user's root on /root.

@@ -55,10 +55,11 @@ func TestImagesFilesBehaveAsOnOneDisk(t *testing.T) {
 		fork := snapFork(t, box, 1)[0]
 		assert.Equal(t, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost edited\n127.0.1.1\t"+fork.ID(), sh(t, fork, "cat /etc/hosts; ! test -e /etc/hostname"))
 	})
-	t.Run("a restart keeps it all", func(t *testing.T) {
+	t.Run("a restart keeps it all, on a full disk too", func(t *testing.T) {
+		require.Contains(t, sh(t, box, "! cat /dev/zero 2>&1 >/filler"), "No space left")
 		require.NoError(t, box.Suspend(t.Context()))
 		require.NoError(t, box.Restart(t.Context()))
-		assert.Equal(t, "old\nnew\nx1\ndocker", sh(t, box, "cat /data/b; tail -c 1 /large; grep -c edited /etc/hosts; tail -n 1 /var/lib/docker/up/file"))
+		assert.Equal(t, "old\nnew\nx1\ndocker", sh(t, box, "rm /filler && cat /data/b; tail -c 1 /large; grep -c edited /etc/hosts; tail -n 1 /var/lib/docker/up/file"))
 	})
 }
 
