@@ -4,7 +4,6 @@ import (
 	"net/http"
 	"reflect"
 
-	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
@@ -33,28 +32,9 @@ func routes() []*route {
 			all = append(all, r)
 		}
 	}
+	add("E2B", byKey, e2bRoutes()...)
 	add("E2B", byKey,
-		handle("POST /v2/sandboxes", "Create a sandbox", created, (*Server).e2bCreate).headers(headerOnce),
-		handle("POST /sandboxes", "Create a sandbox, for older SDKs", created, (*Server).e2bCreate).headers(headerOnce),
-		handle("GET /v2/sandboxes", "List sandboxes, newest first", ok, (*Server).e2bList).
-			query("metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"),
-		handle("GET "+one, "Describe a sandbox", ok, (*Server).e2bDescribe),
-		handle("DELETE "+one, "Remove a sandbox", done, (*Server).removeSandbox),
-		handle("POST /v2"+one+"/connect", "Resume a sandbox if need be, and get its token", ok, (*Server).e2bConnect),
-		handle("POST "+one+"/connect", "Connect, for older SDKs", ok, (*Server).e2bConnect),
-		handle("POST "+one+"/timeout", "Set the deadline", done, (*Server).e2bSetTimeout),
-		handle("POST "+one+"/pause", "Suspend a sandbox", done, (*Server).e2bPause),
-		handle("PUT "+one+"/paused-retention", "Set how long a sandbox may stay suspended", done, (*Server).e2bSetRetention),
-		handle("POST "+one+"/fork", "Fork a sandbox", created, (*Server).e2bFork),
-		handle("PUT "+one+"/network", "Replace the network's rules", done, (*Server).e2bSetNetwork),
-		handle("GET "+one+"/metrics", "Sample a sandbox's use, and list the samples", ok, (*Server).e2bMetrics).query("start", "end"),
-		handle("POST "+one+"/snapshots", "Take a snapshot", created, (*Server).e2bTakeSnapshot),
-		handle("GET /snapshots", "List snapshots, newest first", ok, (*Server).e2bSnapshots).query("sandboxID", "name", "limit", "nextToken"),
 		handle("DELETE /templates/{name}", "Remove a snapshot", done, (*Server).removeSnapshot),
-		handle("POST /volumes", "Create a volume", created, (*Server).e2bCreateVolume),
-		handle("GET /volumes", "List volumes", ok, (*Server).e2bVolumes),
-		handle("GET /volumes/{name}", "Describe a volume", ok, (*Server).e2bVolume),
-		handle("DELETE /volumes/{name}", "Remove a volume", done, (*Server).removeVolume),
 	)
 	add("Bulkhead", byKey,
 		handle("POST "+own+"/sandboxes", "Create a sandbox", created, (*Server).createSandbox).headers(headerOnce),
@@ -87,13 +67,11 @@ func routes() []*route {
 		handle("POST "+own+"/volumes", "Create a volume", created, (*Server).createVolume),
 		handle("GET "+own+"/volumes", "List volumes", ok, (*Server).listVolumes),
 		handle("DELETE "+own+"/volumes/{name}", "Remove a volume", done, (*Server).removeVolume),
-		handle("POST "+own+"/images", "Pull an image", created, (*Server).pullImage),
-		handle("GET "+own+"/images", "List images", ok, (*Server).listImages),
 		raw("GET "+own+"/events", "Follow events, one to a line", ok, openapi.Body{Media: eventsType, Type: reflect.TypeFor[client.Event]()}, (*Server).followEvents).query("sandbox"),
 	)
+	add("Bulkhead", byKey, imageRoutes()...)
+	add("Bulkhead", byOperator, operatorsImageRoutes()...)
 	add("Bulkhead", byOperator,
-		raw("PUT "+own+"/images/{name}", "Import an image from a tar stream, as the operator", created, jsonBody[api.ImageInfo](), (*Server).importImage).takes(content),
-		handle("DELETE "+own+"/images/{name}", "Remove an image, as the operator", done, (*Server).removeImage),
 		handle("POST "+own+"/drain", "Suspend every sandbox and start no more, as the operator", done, (*Server).startDrain),
 		handle("DELETE "+own+"/drain", "Undo a drain, as the operator", done, (*Server).cancelDrain),
 	)
