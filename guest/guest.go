@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/guest/e2b"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/sysmon"
 )
@@ -29,6 +30,8 @@ func Main() error {
 	switch {
 	case name == systemdStage:
 		return becomeSystemd(args)
+	case len(args) == 1 && args[0] == e2b.Job:
+		return e2b.Own().PrepareTemplate()
 	case os.Getpid() != 1:
 		return containerFiles.Main(args)
 	}
