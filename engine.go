@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 )
 
@@ -33,13 +34,21 @@ func (e *Engine) Close() error { return e.inner().Close() }
 // Create makes a sandbox, and returns once it takes commands. ctx bounds only
 // this call. The caller must close the sandbox, or the engine.
 func (e *Engine) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
+	if err := image.CheckVisible(spec.Image); err != nil {
+		return nil, err
+	}
 	box, err := e.inner().Create(ctx, spec, engine.Extras{})
 	return (*Sandbox)(box), err
 }
 
 // Warm does ahead of time what a Create of spec would otherwise wait for: it
 // pulls the image, fills the boot cache, and readies the spare jails.
-func (e *Engine) Warm(ctx context.Context, spec Spec) error { return e.inner().Warm(ctx, spec) }
+func (e *Engine) Warm(ctx context.Context, spec Spec) error {
+	if err := image.CheckVisible(spec.Image); err != nil {
+		return err
+	}
+	return e.inner().Warm(ctx, spec)
+}
 
 // Sandbox returns one of this engine's sandboxes, or a suspended one from the
 // state folder or the remote store. If another engine has resumed or removed a

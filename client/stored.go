@@ -53,7 +53,7 @@ func (c *Client) Images(ctx context.Context) ([]ImageInfo, error) {
 	return fetch[[]ImageInfo](ctx, c, http.MethodGet, "/images", nil)
 }
 
-// RemoveImage removes an image. A key may not.
+// RemoveImage removes an image. A key may remove only its own.
 func (c *Client) RemoveImage(ctx context.Context, name string) error {
 	return c.do(ctx, http.MethodDelete, "/images"+segment(name), nil)
 }

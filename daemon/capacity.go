@@ -24,7 +24,9 @@ type claim struct {
 	seed string
 	// once is a create's idempotency key.
 	once string
-	done chan struct{}
+	// image is the stored name of the key's own image that it is for.
+	image string
+	done  chan struct{}
 }
 
 // reserve grants a claim, until release. If a sandbox has its idempotency key, it
@@ -108,16 +110,12 @@ func (s *Server) countStored() {
 		owner := snapshot.Labels[labelOwner]
 		snapshots[owner] = append(snapshots[owner], snapshot.Name)
 	}
-	all, _ := s.keys.List() // one that cannot be read can ask for nothing
-	images := s.images()
+	all, _ := s.keys.List()                   // one that cannot be read can ask for nothing
+	images, _ := s.engine.ImageStore().List() // a listing logs those that cannot be read
 	for _, key := range all {
 		totals[key.Name] += s.engine.SnapshotBytes(snapshots[key.Name]...)
 		held, _ := s.keys.Images(key.Name) // nor can it get an image
-		for _, image := range images {
-			if held[image.Name] != "" {
-				totals[key.Name] += image.Size
-			}
-		}
+		totals[key.Name] += imageBytes(images, key.Name, held)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -35,9 +35,7 @@ func (s *Server) createSandbox(c *call, in *wire.Spec) (out client.Sandbox, err 
 		err = refuse(http.StatusForbidden, "a key cannot name a path on the host")
 	case in.Image != "" && in.RootFS != "" || in.Snapshot != "" && in.Image+in.RootFS != "":
 		err = invalid("give only one of image, rootfs and snapshot")
-	case in.Image != "":
-		err = s.ceiling.checkImage(c.caller, in.Image)
-	case in.RootFS == "":
+	case in.Image == "" && in.RootFS == "":
 		var found bool
 		if found, err = s.useTemplate(c.caller, o, cmp.Or(in.Snapshot, defaultTemplate)); !found && err == nil {
 			err = missing("snapshot", in.Snapshot)

@@ -24,63 +24,87 @@ func (e *Engine) openImages(o *Options) (err error) {
 	return nil
 }
 
+// ImageStore returns the store itself, which unlike the engine's calls takes internal names.
+// Call [Engine.CheckDisk] before adding to it.
+func (e *Engine) ImageStore() *image.Store { return e.images }
+
+// CheckDisk returns [api.ErrFull] if the state folder is down to its reserve.
+func (e *Engine) CheckDisk() error { return e.checkDisk() }
+
 // ImportStream is ImportImage of a tar stream.
 func (e *Engine) ImportStream(ctx context.Context, stream io.Reader, name string) (api.ImageInfo, error) {
-	return e.addImage(func() (image.Info, error) { return e.images.ImportStream(ctx, stream, name) })
+	return e.addImage(name, func() (image.Info, error) { return e.images.ImportStream(ctx, stream, name) })
 }
 
 // PullImage fetches an image from its registry, with the credentials in Docker's config.
 func (e *Engine) PullImage(ctx context.Context, name string, progress func(api.ImageProgress)) (api.ImageInfo, error) {
-	return e.addImage(func() (image.Info, error) { return e.images.Pull(ctx, name, progress) })
+	return e.addImage(name, func() (image.Info, error) { return e.images.Pull(ctx, name, progress) })
 }
 
 // PullPublicImage is PullImage with no credentials. So it proves that anyone may have the
 // image, even if the store has it already.
 func (e *Engine) PullPublicImage(ctx context.Context, name string, progress func(api.ImageProgress)) (api.ImageInfo, error) {
-	return e.addImage(func() (image.Info, error) { return e.images.PullPublic(ctx, name, progress) })
+	return e.addImage(name, func() (image.Info, error) { return e.images.PullPublic(ctx, name, progress) })
 }
 
-func (e *Engine) addImage(add func() (image.Info, error)) (api.ImageInfo, error) {
+func (e *Engine) addImage(name string, add func() (image.Info, error)) (api.ImageInfo, error) {
+	if err := image.CheckOrdinary(name); err != nil {
+		return api.ImageInfo{}, err
+	}
 	if err := e.checkDisk(); err != nil {
 		return api.ImageInfo{}, err
 	}
 	info, err := add()
-	return newImageInfo(info), err
+	return DescribeImage(info), err
 }
 
 // Image describes a stored image, with no use of the network.
 func (e *Engine) Image(name string) (api.ImageInfo, error) {
+	if err := image.CheckVisible(name); err != nil {
+		return api.ImageInfo{}, err
+	}
 	img, err := e.images.Acquire(name)
 	if err != nil {
 		return api.ImageInfo{}, err
 	}
-	return newImageInfo(img.Info), img.Close()
+	return DescribeImage(img.Info), img.Close()
 }
 
 // ImportImage stores the image at path under name.
 func (e *Engine) ImportImage(ctx context.Context, path, name string, progress func(api.ImageProgress)) (api.ImageInfo, error) {
-	return e.addImage(func() (image.Info, error) { return e.images.Import(ctx, path, name, progress) })
+	return e.addImage(name, func() (image.Info, error) { return e.images.Import(ctx, path, name, progress) })
 }
 
 // Images lists the stored images in order of name. If some cannot be read, it
 // returns the others along with the error.
 func (e *Engine) Images() ([]api.ImageInfo, error) {
 	stored, err := e.images.List()
-	infos := make([]api.ImageInfo, len(stored))
-	for i, info := range stored {
-		infos[i] = newImageInfo(info)
+	infos := make([]api.ImageInfo, 0, len(stored))
+	for _, info := range stored {
+		if !image.IsInternal(info.Name) {
+			infos = append(infos, DescribeImage(info))
+		}
 	}
 	return infos, err
 }
 
 // RemoveImage removes a name, and with a disk's last name the disk.
-func (e *Engine) RemoveImage(name string) error { return e.images.Remove(name) }
+func (e *Engine) RemoveImage(name string) error {
+	if err := image.CheckVisible(name); err != nil {
+		return err
+	}
+	return e.images.Remove(name)
+}
 
-// acquireImage opens an image, and pulls it only if the store lacks it. The image
-// cannot be removed until it is closed.
+// AcquireImage opens an image, and pulls it only if the store lacks it. It takes internal
+// names, and never pulls those. The image cannot be removed until it is closed.
+func (e *Engine) AcquireImage(ctx context.Context, name string, progress func(api.ImageProgress)) (*image.Image, error) {
+	return e.acquireImage(ctx, name, progress)
+}
+
 func (e *Engine) acquireImage(ctx context.Context, name string, progress func(api.ImageProgress)) (*image.Image, error) {
 	img, err := e.images.Acquire(name)
-	if !errors.Is(err, image.ErrNotFound) {
+	if !errors.Is(err, image.ErrNotFound) || image.CheckOrdinary(name) != nil {
 		return img, err
 	}
 	if _, err := e.PullImage(ctx, name, progress); err != nil {
@@ -89,7 +113,8 @@ func (e *Engine) acquireImage(ctx context.Context, name string, progress func(ap
 	return e.images.Acquire(name)
 }
 
-func newImageInfo(info image.Info) api.ImageInfo {
+// DescribeImage returns what users are told of a stored image.
+func DescribeImage(info image.Info) api.ImageInfo {
 	c := info.Config
 	return api.ImageInfo{
 		Name: info.Name, Digest: info.Digest, Size: info.Size, Added: info.Added,

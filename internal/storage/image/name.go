@@ -30,6 +30,9 @@ type reference struct {
 // Docker's: it takes "localhost/app" for a name in the default registry, refuses
 // one-letter names and accepts "a/../b".
 func parseReference(s string) (reference, error) {
+	if key, name := SplitOwned(s); key != "" {
+		return parseOwned(key, name)
+	}
 	bad := func(reason string) (reference, error) {
 		return reference{}, fmt.Errorf("%w %.200q: %s; the form is [HOST/]NAME[:TAG][@DIGEST]", ErrName, s, reason)
 	}
@@ -61,6 +64,9 @@ func parseReference(s string) (reference, error) {
 			return bad("the registry is not a host with an optional port")
 		}
 		r.host = registry.RegistryStr()
+		if r.host != reservedHost && isReservedHost(r.host) {
+			return bad(reservedReason)
+		}
 	}
 	for part := range strings.SplitSeq(rest, "/") {
 		if !validComponent(part) {
@@ -76,6 +82,13 @@ func parseReference(s string) (reference, error) {
 
 // String gives the short form that Docker shows. It parses back to r.
 func (r reference) String() string {
+	if r.digest != "" {
+		return r.shortRepository() + "@" + r.digest
+	}
+	return r.shortRepository() + ":" + r.tag
+}
+
+func (r reference) shortRepository() string {
 	s := r.host + "/" + r.repository
 	if r.host == name.DefaultRegistry && !startsWithHost(r.repository) {
 		s = r.repository
@@ -83,10 +96,7 @@ func (r reference) String() string {
 			s = short
 		}
 	}
-	if r.digest != "" {
-		return s + "@" + r.digest
-	}
-	return s + ":" + r.tag
+	return s
 }
 
 func (r reference) identifier() string { return cmp.Or(r.digest, r.tag) }

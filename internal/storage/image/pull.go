@@ -38,6 +38,9 @@ func (s *Store) PullPublic(ctx context.Context, name string, progress func(Progr
 }
 
 func (s *Store) pull(ctx context.Context, name string, logIn bool, progress func(Progress)) (info Info, err error) {
+	if err := CheckOrdinary(name); err != nil {
+		return Info{}, err
+	}
 	ref, err := parseReference(name)
 	if err != nil {
 		return Info{}, err

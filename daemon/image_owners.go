@@ -1,0 +1,84 @@
+package daemon
+
+import (
+	"context"
+
+	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
+)
+
+// maxOwnImages is for each key, whose quota bounds their size. A test lowers it.
+var maxOwnImages = 1000
+
+// reserveImage turns a caller's name for a new image into the name to store it under. It
+// refuses a key that has no disk left or too many images, and counts this one until release,
+// which must follow whether or not the image was made.
+func (s *Server) reserveImage(ctx context.Context, who caller, name string) (stored string, release func(), err error) {
+	if stored, err = image.NewName(name); err != nil {
+		return "", nil, err
+	}
+	if who.operator {
+		return stored, s.countStored, nil
+	}
+	if stored, err = image.OwnedName(who.Name, stored); err != nil {
+		return "", nil, err
+	}
+	defer s.lockShelf(who)()
+	names := s.ownImageNames(who)
+	if !names[stored] && len(names) >= maxOwnImages {
+		return "", nil, overQuota("images of its own", int64(len(names)+1), int64(maxOwnImages))
+	}
+	room := &claim{quota: load{disk: 1}, image: stored} // its size is not known yet
+	if _, err := s.reserve(ctx, who, room); err != nil {
+		return "", nil, err
+	}
+	return stored, func() {
+		s.countStored()
+		s.release(room)
+	}, nil
+}
+
+// ownImageNames has those that are being made, too. It reads the claims first, since an
+// image is stored before its claim goes.
+func (s *Server) ownImageNames(who caller) map[string]bool {
+	names := map[string]bool{}
+	s.mu.Lock()
+	for c := range s.claims {
+		if c.owner == who.Name && c.image != "" {
+			names[c.image] = true
+		}
+	}
+	s.mu.Unlock()
+	for _, found := range s.images() {
+		if owner, _ := image.SplitOwned(found.Name); owner == who.Name {
+			names[found.Name] = true
+		}
+	}
+	return names
+}
+
+// shownImage is the reverse of reserveImage and resolveImage.
+func (c caller) shownImage(stored string) string {
+	if owner, name := image.SplitOwned(stored); !c.operator && owner == c.Name {
+		return name
+	}
+	return stored
+}
+
+func (c caller) showImage(info api.ImageInfo) api.ImageInfo {
+	info.Name = c.shownImage(info.Name)
+	return info
+}
+
+// imageBytes returns what a key's own images and those that it holds take together.
+func imageBytes(all []image.Info, key string, held map[string]string) (total int64) {
+	counted := map[string]bool{}
+	for _, info := range all {
+		owner, _ := image.SplitOwned(info.Name)
+		if (owner == key || held[info.Name] != "") && !counted[info.DiskID] {
+			counted[info.DiskID] = true
+			total += info.Size
+		}
+	}
+	return total
+}
