@@ -16,12 +16,18 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
-// Extras is what only the daemon gives a new sandbox.
+// Extras is what only the daemon and builds give a new sandbox.
 type Extras struct {
 	// Tenant is stored with it. A fork that is given none has its parent's.
 	Tenant json.RawMessage
 	// Retention is as in [Life]. A fork has its parent's.
 	Retention time.Duration
+	// Transient makes a sandbox that only its caller knows of, and must close. It counts against
+	// the host's limits, and can be snapshotted. It has no record, notice, timeout or idleness,
+	// is in no list or drain, and ends with the engine, even a durable one.
+	Transient bool
+	// Caches are mounted after the Spec's volumes, at any path. Their names start with [CachePrefix].
+	Caches []api.Mount
 }
 
 // Create makes a sandbox, and returns once it takes commands.
@@ -32,6 +38,9 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 	}
 	defer done()
 	if err := checkSpec(&spec); err != nil {
+		return nil, err
+	}
+	if spec.Volumes, err = withCaches(spec.Volumes, extras.Caches); err != nil {
 		return nil, err
 	}
 	policy, err := compilePolicy(spec.Policy)
@@ -60,7 +69,7 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 	}
 	defer files.release()
 	first := status{settings: files.defaults.with(&spec, extras)}.withPolicy(policy)
-	box := e.newFromSpec(&spec, shape, first)
+	box := e.newFromSpec(&spec, extras, shape, first)
 	admitted.cover(box)
 	if spec.Cold || len(spec.Volumes) > 0 {
 		err = box.launch(ctx, first, files.unbooted(shape), files, "")
@@ -73,9 +82,10 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 	return box, nil
 }
 
-func (e *Engine) newFromSpec(spec *api.Spec, shape store.Shape, first status) *Sandbox {
+func (e *Engine) newFromSpec(spec *api.Spec, extras Extras, shape store.Shape, first status) *Sandbox {
 	box := e.newSandbox(store.NewID(), shape, first.settings.Created)
 	box.events = cmp.Or(newListener(spec.Events), box.events)
+	box.ledger.transient = extras.Transient
 	return box
 }
 
@@ -184,7 +194,7 @@ func (e *Engine) createFromSnapshot(ctx context.Context, spec *api.Spec, extras 
 	defer admitted.release()
 
 	first := status{settings: saved.with(spec, extras)}.withPolicy(policy)
-	box := e.newFromSpec(spec, shape, first)
+	box := e.newFromSpec(spec, extras, shape, first)
 	admitted.cover(box)
 	if err := box.launch(ctx, first, from, nil, ""); err != nil {
 		return nil, fmt.Errorf("restore snapshot %q: %w", spec.Snapshot, err)

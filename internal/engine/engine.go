@@ -81,11 +81,12 @@ type Engine struct {
 	finding   sync.Mutex
 	notifying sync.Mutex
 
-	mu        sync.Mutex
-	sandboxes map[string]*Sandbox
-	awaited   map[string]error // why each has yet to be adopted
-	arrivals  map[*arrival]bool
-	draining  bool
+	mu         sync.Mutex
+	sandboxes  map[string]*Sandbox
+	transients map[string]*Sandbox
+	awaited    map[string]error // why each has yet to be adopted
+	arrivals   map[*arrival]bool
+	draining   bool
 }
 
 // Open opens the state folder, and reclaims whatever dead processes left there.
@@ -97,7 +98,7 @@ func Open(o Options) (_ *Engine, err error) {
 	}
 	e := &Engine{
 		config: config, log: config.Logger, watch: o.Watch, events: newListener(config.Events), liveRoot: cmp.Or(o.LiveRoot, liveRoot),
-		sandboxes: map[string]*Sandbox{}, awaited: map[string]error{}, arrivals: map[*arrival]bool{},
+		sandboxes: map[string]*Sandbox{}, transients: map[string]*Sandbox{}, awaited: map[string]error{}, arrivals: map[*arrival]bool{},
 	}
 	if err := e.openStores(&o); err != nil {
 		return nil, err
@@ -184,7 +185,7 @@ func (e *Engine) shutDown() error {
 			e.store.KeepAnchors()
 		}
 	}
-	err := each(boxes, len(boxes), closeOne)
+	err := errors.Join(each(boxes, len(boxes), closeOne), e.closeTransients())
 	e.bootCache.Close()
 	e.shelf.Close()
 	// This works only if it is empty.

@@ -80,11 +80,12 @@ func (k *keptRecord) cause() error {
 	return &api.Failure{Message: k.Cause, Causes: []string{k.Kind}}
 }
 
-// ledger writes one sandbox's records. For an engine that is not durable it does nothing.
+// ledger writes one sandbox's records. For a transient one, or an engine that is not durable, it does nothing.
 type ledger struct {
-	engine *Engine
-	id     string
-	shape  store.Shape
+	engine    *Engine
+	id        string
+	shape     store.Shape
+	transient bool
 
 	// These are as they are stored, and nil if they are not. They change under the turn.
 	live *liveRecord
@@ -104,7 +105,7 @@ func (l *ledger) nameDisk(disk string) {
 // write makes the records say st. A kept one with no live one beside it means that the host went
 // down, so of a sandbox that is alive it is the last to come and the first to go.
 func (l *ledger) write(st status) error {
-	if l.engine.liveDir == "" {
+	if l.engine.liveDir == "" || l.transient {
 		return nil
 	}
 	if st.run != nil {

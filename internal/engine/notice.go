@@ -9,6 +9,9 @@ import (
 
 // notify needs the sandbox's turn, if the notice's place among its others matters.
 func (s *Sandbox) notify(kind api.NoticeKind, detail string) {
+	if s.isTransient() {
+		return
+	}
 	e := s.engine
 	e.notifying.Lock()
 	defer e.notifying.Unlock()

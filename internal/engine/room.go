@@ -96,10 +96,12 @@ func (e *Engine) checkBoundsLocked(total arrival) error {
 		total.sandboxes += a.sandboxes
 		total.memory += a.memory
 	}
-	for _, box := range e.sandboxes {
-		if !e.arrivals[box.arrival] && slices.Contains(alive, box.State()) {
-			total.sandboxes++
-			total.memory += box.shape.Memory
+	for _, handles := range []map[string]*Sandbox{e.sandboxes, e.transients} {
+		for _, box := range handles {
+			if !e.arrivals[box.arrival] && slices.Contains(alive, box.State()) {
+				total.sandboxes++
+				total.memory += box.shape.Memory
+			}
 		}
 	}
 	switch {

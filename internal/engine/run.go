@@ -74,7 +74,7 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 		options.Tap, options.MAC, options.CA = r.network.Tap(), egress.GuestMAC(), string(network.Authority.PEM())
 		options.Setup.Network = egress.GuestNetwork()
 	}
-	if e.liveDir != "" {
+	if e.liveDir != "" && !s.isTransient() {
 		options.Kept = e.store.KeptDisk(store.NewID())
 		cleanup.Push(func() error {
 			if s.ledger.keptDisk() == options.Kept.Name {

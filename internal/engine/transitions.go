@@ -99,6 +99,9 @@ func (st status) allows(verb string, states ...api.State) error {
 // transition runs step with the turn, if the sandbox is in a state that a starts from. Closing
 // the sandbox or the engine ends step's context.
 func (s *Sandbox) transition(ctx context.Context, a action, step func(context.Context, status) error) error {
+	if s.isTransient() && a.to == api.Suspended {
+		return fmt.Errorf("%w: cannot %s a transient sandbox", api.ErrState, a.verb)
+	}
 	ctx, done, err := s.engine.begin(ctx)
 	if err != nil {
 		return err
@@ -135,7 +138,9 @@ func (s *Sandbox) takeTurn() { s.turn <- struct{}{} }
 
 // yield gives up the turn, and sets the timer for whatever is due next.
 func (s *Sandbox) yield() {
-	s.setTimer()
+	if !s.isTransient() {
+		s.setTimer()
+	}
 	<-s.turn
 }
 
@@ -224,14 +229,14 @@ func (s *Sandbox) tend(r *run, checkpoints time.Duration) {
 func (e *Engine) register(s *Sandbox) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.sandboxes[s.id] = s
+	e.handlesLocked(s)[s.id] = s
 	delete(e.awaited, s.id)
 }
 
 func (e *Engine) unregister(s *Sandbox) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.sandboxes[s.id] == s {
-		delete(e.sandboxes, s.id)
+	if handles := e.handlesLocked(s); handles[s.id] == s {
+		delete(handles, s.id)
 	}
 }

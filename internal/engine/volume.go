@@ -2,15 +2,45 @@ package engine
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
+	"slices"
+	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/ext4"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
+// CachePrefix starts the names of the volumes that builds keep their cache mounts in. They are in
+// no list, and no Spec can name one.
+const CachePrefix = "bulkhead-build-cache."
+
+func checkNotCache(name string) error {
+	if strings.HasPrefix(name, CachePrefix) {
+		return fmt.Errorf("%w volume %.140q: names that start with %q are kept for builds", api.ErrInvalid, name, CachePrefix)
+	}
+	return nil
+}
+
+// withCaches returns all that a sandbox mounts.
+func withCaches(volumes, caches []api.Mount) ([]api.Mount, error) {
+	for _, m := range volumes {
+		if err := checkNotCache(m.Volume); err != nil {
+			return nil, err
+		}
+	}
+	if n := len(volumes) + len(caches); n > api.MaxVolumes {
+		return nil, fmt.Errorf("%w number of volumes and cache mounts %d: the limit is %d", api.ErrInvalid, n, api.MaxVolumes)
+	}
+	return slices.Concat(volumes, caches), nil
+}
+
 // CreateVolume makes an empty volume, which any user in a guest can write to.
 func (e *Engine) CreateVolume(v api.Volume) (api.Volume, error) {
+	if err := checkNotCache(v.Name); err != nil {
+		return api.Volume{}, err
+	}
 	stored := &store.Volume{Name: v.Name, Size: cmp.Or(v.Size, api.DefaultDisk), Labels: maps.Clone(v.Labels)}
 	if err := cmp.Or(checkSize("volume", stored.Size, ext4.MinSize, ext4.MaxSize), checkLabels(v.Labels)); err != nil {
 		return api.Volume{}, err
@@ -29,7 +59,9 @@ func (e *Engine) CreateVolume(v api.Volume) (api.Volume, error) {
 func (e *Engine) Volumes() (all []api.Volume, err error) {
 	stored, err := e.store.Volumes()
 	for _, v := range stored {
-		all = append(all, describeVolume(v))
+		if !strings.HasPrefix(v.Name, CachePrefix) {
+			all = append(all, describeVolume(v))
+		}
 	}
 	return all, err
 }
@@ -42,4 +74,12 @@ func (e *Engine) RemoveVolume(name string) error {
 
 func describeVolume(v *store.Volume) api.Volume {
 	return api.Volume{Name: v.Name, Size: v.Size, Labels: v.Labels, Created: v.Created}
+}
+
+// CreateCache makes an empty volume whose name starts with [CachePrefix].
+func (e *Engine) CreateCache(name string, size int64) error {
+	if err := e.checkDisk(); err != nil {
+		return err
+	}
+	return storeError("volume", e.store.CreateVolume(&store.Volume{Name: name, Size: size}))
 }
