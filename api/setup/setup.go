@@ -86,6 +86,9 @@ type Config struct {
 
 	// ImageLimits bounds pulls and imports.
 	ImageLimits api.ImageLimits
+	// RegistryMirrors are asked for an image, in order, before its registry is. Each is
+	// "HOST=URL", or only the URL for the registry of names that have no host.
+	RegistryMirrors []string
 	// Upstream says how allowed traffic leaves the host.
 	Upstream Upstream
 	// Logger hears of failures that no call can return, such as a device's or a
