@@ -13,7 +13,7 @@ import (
 // revokeEvery is how soon the removal of a key cuts its open requests.
 const revokeEvery = time.Second
 
-// A lease is shared by the open requests of one key. It is under Server.mu.
+// A lease is shared by the open requests and the pulls of one key. It is under Server.mu.
 type lease struct {
 	key      keys.Key
 	requests int
@@ -21,27 +21,39 @@ type lease struct {
 	revoke   context.CancelFunc
 }
 
+// lease returns a context that ends if the key is removed before release.
+func (s *Server) lease(key keys.Key) (revoked context.Context, release func()) {
+	name := key.Name + "." + key.ID
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.leases[name]
+	if l == nil {
+		l = &lease{key: key}
+		l.revoked, l.revoke = context.WithCancel(context.Background())
+		s.leases[name] = l
+	}
+	l.requests++
+	return l.revoked, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		l.requests--
+		if l.requests == 0 {
+			delete(s.leases, name)
+		}
+	}
+}
+
 // tie makes a request end if its key is removed, until untie.
 func (s *Server) tie(c *call) (untie func()) {
 	if c.Name == "" {
 		return func() {}
 	}
-	name := c.Name + "." + c.ID
-	s.mu.Lock()
-	l := s.leases[name]
-	if l == nil {
-		l = &lease{key: c.Key}
-		l.revoked, l.revoke = context.WithCancel(context.Background())
-		s.leases[name] = l
-	}
-	l.requests++
-	s.mu.Unlock()
-
+	revoked, release := s.lease(c.Key)
 	ctx, cancel := context.WithCancel(c.ctx)
 	c.ctx, c.r = ctx, c.r.WithContext(ctx)
 	var cutting sync.WaitGroup
 	cutting.Add(1)
-	stop := context.AfterFunc(l.revoked, func() {
+	stop := context.AfterFunc(revoked, func() {
 		defer cutting.Done()
 		cancel()
 		// It may be waiting for its client, which a context does not end.
@@ -53,12 +65,7 @@ func (s *Server) tie(c *call) (untie func()) {
 			cutting.Wait() // the response must not be touched after its handler
 		}
 		cancel()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		l.requests--
-		if l.requests == 0 {
-			delete(s.leases, name)
-		}
+		release()
 	}
 }
 
