@@ -22,6 +22,8 @@ type Extras struct {
 	Tenant json.RawMessage
 	// Retention is as in [Life]. A fork has its parent's.
 	Retention time.Duration
+	// FilesOnTimeout is as in [Life]. A fork has its parent's.
+	FilesOnTimeout bool
 	// Transient makes a sandbox that only its caller knows of, and must close. It counts against
 	// the host's limits, and can be snapshotted. It has no record, notice, timeout or idleness,
 	// is in no list or drain, and ends with the engine, even a durable one.
