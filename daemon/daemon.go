@@ -81,6 +81,8 @@ type Server struct {
 	// counting keeps an older count of what is stored from replacing a newer.
 	counting sync.Mutex
 
+	transfers transfers
+
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
 	claims    map[*claim]bool
@@ -158,6 +160,7 @@ func (s *Server) pruneRemote() {
 // Close leaves the sandboxes running, for the next daemon.
 func (s *Server) Close() error {
 	s.stop()
+	s.transfers.wait()
 	return s.engine.Close()
 }
 
