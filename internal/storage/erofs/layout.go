@@ -15,6 +15,8 @@ const (
 	inodeSize  = 64 // struct erofs_inode_extended
 	direntSize = 12
 
+	linksOffset = 44 // of i_nlink
+
 	formatExtended = 1
 	formatInline   = 2 << 1 // EROFS_INODE_FLAT_INLINE
 )
@@ -22,7 +24,9 @@ const (
 // inode is a Node and its place on the disk.
 type inode struct {
 	node   *Node
-	parent *Node // the first folder that lists it
+	parent *Node    // the first folder that lists it
+	old    *oldNode // if it keeps a place in the base
+	offset int64    // otherwise, from metaBlock
 	nid    int64
 	size   int64
 	block  uint32
@@ -33,19 +37,28 @@ type inode struct {
 // layout places a tree. It goes breadth first, so that a folder's entries are
 // neighbours and the root's nid fits its 16-bit field.
 type layout struct {
+	base      *base // of a delta
 	inodes    []inode
 	index     map[*Node]int
+	count     int64 // of the whole disk's inodes
 	bodyBlock int64 // whole blocks of folders and long links start here
-	metaBlock int64 // inodes start here
+	metaBlock int64 // new inodes start here
+	nidBlock  int64 // nids count from here
 	endBlock  int64
 }
 
-func newLayout(root *Node, firstFree int64) (*layout, error) {
+func newLayout(root *Node, firstFree int64, b *base) (*layout, error) {
 	if !root.IsDir() {
 		return nil, fmt.Errorf("a root that is no folder is %w", ErrInvalid)
 	}
+	if b != nil {
+		if err := b.survey(root); err != nil {
+			return nil, err
+		}
+	}
 	l := &layout{
-		inodes:    []inode{{node: root, parent: root, nlink: 2}},
+		base:      b,
+		inodes:    []inode{{node: root, parent: root, old: b.kept(root), nlink: 2}},
 		index:     map[*Node]int{root: 0},
 		bodyBlock: firstFree,
 		metaBlock: firstFree,
@@ -65,14 +78,40 @@ func newLayout(root *Node, firstFree int64) (*layout, error) {
 			}
 			size = dirSize(names)
 		}
-		offset = l.place(&l.inodes[i], size, offset)
+		if in := &l.inodes[i]; in.old == nil {
+			offset = l.place(in, size, offset)
+			l.count++
+		} else if in.old.stale {
+			l.placeBody(in, size, min(roundUp(in.old.record, slotSize), BlockSize-int64(in.old.Address)%BlockSize))
+		}
 	}
 	// fsck.erofs 1.5 reads an attribute header after the last inode, even if it has none.
 	l.endBlock = l.metaBlock + blocksFor(offset+xattrHeaderSize)
 	if l.endBlock > maxBlocks {
 		return nil, errTooLarge
 	}
-	return l, nil
+	l.assignNids()
+	if b == nil {
+		return l, nil
+	}
+	gone, err := b.settle(l)
+	l.count += b.inodes - gone
+	return l, err
+}
+
+func (l *layout) assignNids() {
+	l.nidBlock = l.metaBlock
+	if l.inodes[0].old != nil {
+		l.nidBlock = l.base.metaBlock
+	}
+	for i := range l.inodes {
+		in := &l.inodes[i]
+		if in.old != nil {
+			in.nid = l.base.nid(in.old.Address)
+		} else {
+			in.nid = ((l.metaBlock-l.nidBlock)*BlockSize + in.offset) / slotSize
+		}
+	}
 }
 
 func (l *layout) addChildren(dir int, names []string) error {
@@ -91,7 +130,7 @@ func (l *layout) addChildren(dir int, names []string) error {
 		if !seen {
 			i = len(l.inodes)
 			l.index[child] = i
-			l.inodes = append(l.inodes, inode{node: child, parent: parent})
+			l.inodes = append(l.inodes, inode{node: child, parent: parent, old: l.base.kept(child)})
 		}
 		l.inodes[i].nlink++
 		if child.IsDir() {
@@ -108,15 +147,26 @@ func (l *layout) addChildren(dir int, names []string) error {
 // place puts in at or after offset in the inode area and returns the next free
 // offset. bodySize is the length of a folder's listing or a link's target.
 func (l *layout) place(in *inode, bodySize, offset int64) int64 {
+	record := l.placeBody(in, bodySize, BlockSize)
+	// Inline data must not cross a block, and no record is better for doing so.
+	if offset%BlockSize+record > BlockSize {
+		offset = roundUp(offset, BlockSize)
+	}
+	in.offset = offset
+	return roundUp(offset+record, slotSize)
+}
+
+// placeBody returns the length of in's record, which has inline data only if that fits in room.
+func (l *layout) placeBody(in *inode, bodySize, room int64) (record int64) {
 	n := in.node
-	record := inodeSize + xattrsSize(n.Xattrs)
+	record = inodeSize + xattrsSize(n.Xattrs)
 	switch n.Mode & unix.S_IFMT {
 	case unix.S_IFREG:
 		in.size, in.block = n.Data.size, n.Data.block
 	case unix.S_IFDIR, unix.S_IFLNK:
 		in.size = bodySize
 		blocks := blocksFor(bodySize)
-		if tail := bodySize % BlockSize; tail > 0 && record+tail <= BlockSize {
+		if tail := bodySize % BlockSize; tail > 0 && record+tail <= room {
 			in.inline = true
 			record += tail
 			blocks--
@@ -126,23 +176,28 @@ func (l *layout) place(in *inode, bodySize, offset int64) int64 {
 			l.metaBlock += blocks
 		}
 	}
-	// Inline data must not cross a block, and no record is better for doing so.
-	if offset%BlockSize+record > BlockSize {
-		offset = roundUp(offset, BlockSize)
-	}
-	in.nid = offset / slotSize
-	return roundUp(offset+record, slotSize)
+	return record
 }
 
-func (l *layout) write(f io.WriterAt) error {
+// write writes to f, which starts with the disk's byte at origin.
+func (l *layout) write(f io.WriterAt, origin int64) error {
 	// A bufio.Writer keeps its first error for Flush.
-	bodies := bufio.NewWriterSize(io.NewOffsetWriter(f, l.bodyBlock*BlockSize), 16*BlockSize)
-	meta := bufio.NewWriterSize(io.NewOffsetWriter(f, l.metaBlock*BlockSize), 16*BlockSize)
+	bodies := bufio.NewWriterSize(io.NewOffsetWriter(f, l.bodyBlock*BlockSize-origin), 16*BlockSize)
+	meta := bufio.NewWriterSize(io.NewOffsetWriter(f, l.metaBlock*BlockSize-origin), 16*BlockSize)
 	var record, body []byte
 	var offset int64
 	for i := range l.inodes {
 		in := &l.inodes[i]
-		record = appendXattrs(appendInode(record[:0], in, uint32(i+1)), in.node.Xattrs)
+		number := uint32(i + 1) // Linux goes by the nid
+		switch {
+		case in.old != nil && !in.old.stale:
+			continue
+		case in.old != nil:
+			number = in.old.number
+		case l.base != nil:
+			number += uint32(l.base.inodes)
+		}
+		record = appendXattrs(appendInode(record[:0], in, number), in.node.Xattrs)
 		body = body[:0]
 		if in.node.IsDir() {
 			body = l.appendDir(body, in)
@@ -154,9 +209,13 @@ func (l *layout) write(f io.WriterAt) error {
 			record, body = append(record, body[whole:]...), body[:whole]
 		}
 		_, _ = bodies.Write(padBlock(body))
-		_, _ = meta.Write(zeros[:in.nid*slotSize-offset])
+		if in.old != nil {
+			l.base.patch(int64(in.old.Address), record)
+			continue
+		}
+		_, _ = meta.Write(zeros[:in.offset-offset])
 		_, _ = meta.Write(record)
-		offset = in.nid*slotSize + int64(len(record))
+		offset = in.offset + int64(len(record))
 	}
 	if err := bodies.Flush(); err != nil {
 		return err

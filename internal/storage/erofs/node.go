@@ -1,4 +1,5 @@
-// Package erofs writes read-only disks in the uncompressed EROFS format.
+// Package erofs writes read-only disks in the uncompressed EROFS format, whole or as a
+// delta over another, and reads them back.
 //
 // File data goes to the output as it arrives and only the tree of [Node] values
 // stays in memory. Equal calls give equal bytes. The tree may describe untrusted
@@ -10,10 +11,13 @@ package erofs
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 const (
@@ -50,6 +54,18 @@ type Node struct {
 type Extent struct {
 	size  int64
 	block uint32
+}
+
+// span gives the blocks that e lies in.
+func (e Extent) span() layer.Extent {
+	start := int64(e.block) * BlockSize
+	return layer.Extent{Start: start, End: start + roundUp(e.size, BlockSize)}
+}
+
+// SameAttributes reports whether n has other's mode, owner, time and extended attributes.
+func (n *Node) SameAttributes(other *Node) bool {
+	return n.Mode == other.Mode && n.UID == other.UID && n.GID == other.GID && n.Mtime.Equal(other.Mtime) &&
+		slices.Equal(sortedXattrs(n.Xattrs), sortedXattrs(other.Xattrs))
 }
 
 // IsDir reports whether n is a folder.

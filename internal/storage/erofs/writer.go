@@ -38,6 +38,10 @@ type Writer struct {
 	f       *os.File
 	buf     []byte // whole blocks that belong at flushed
 	flushed int64
+
+	// A delta has these. Its file starts with the disk's byte at origin.
+	base   *base
+	origin int64
 }
 
 // NewWriter returns a Writer to f, which must be an empty regular file.
@@ -85,10 +89,10 @@ func (w *Writer) ReadData(e Extent) (*io.SectionReader, error) {
 		return nil, err
 	}
 	// The data may end in a hole.
-	if err := w.f.Truncate(w.flushed); err != nil {
+	if err := w.f.Truncate(w.flushed - w.origin); err != nil {
 		return nil, err
 	}
-	return io.NewSectionReader(w.f, int64(e.block)*BlockSize, e.size), nil
+	return io.NewSectionReader(w.f, e.span().Start-w.origin, e.size), nil
 }
 
 func (w *Writer) nextBlock() int64 { return (w.flushed + int64(len(w.buf))) / BlockSize }
@@ -97,7 +101,7 @@ func (w *Writer) nextBlock() int64 { return (w.flushed + int64(len(w.buf))) / Bl
 func (w *Writer) flush() error {
 	for block := range slices.Chunk(w.buf, BlockSize) {
 		if !bytes.Equal(block, zeros[:]) {
-			if _, err := w.f.WriteAt(w.buf, w.flushed); err != nil {
+			if _, err := w.f.WriteAt(w.buf, w.flushed-w.origin); err != nil {
 				return err
 			}
 			break
@@ -116,18 +120,22 @@ func (w *Writer) Finish(root *Node) error {
 		return err
 	}
 	dataEnd := w.nextBlock()
-	l, err := newLayout(root, dataEnd)
+	l, err := newLayout(root, dataEnd, w.base)
 	if err != nil {
 		return err
 	}
-	if err := w.f.Truncate(l.endBlock * BlockSize); err != nil {
+	if err := w.f.Truncate(l.endBlock*BlockSize - w.origin); err != nil {
 		return err
 	}
 	if err := w.eraseUnused(l, dataEnd); err != nil {
 		return err
 	}
-	if err := l.write(w.f); err != nil {
+	if err := l.write(w.f, w.origin); err != nil {
 		return err
+	}
+	if w.base != nil {
+		w.base.patch(superOffset, superblock(l))
+		return w.base.finish(w.f, l.endBlock*BlockSize)
 	}
 	_, err = w.f.WriteAt(superblock(l), superOffset)
 	return err
@@ -136,17 +144,17 @@ func (w *Writer) Finish(root *Node) error {
 // eraseUnused is about secrecy as well as space: a guest can read its raw disk,
 // and a file that a later image layer deleted must not be there.
 func (w *Writer) eraseUnused(l *layout, dataEnd int64) error {
+	next := max(w.origin/BlockSize, 1)
 	used := []Extent{{block: uint32(dataEnd)}}
 	for i := range l.inodes {
-		if n := l.inodes[i].node; n.Mode&unix.S_IFMT == unix.S_IFREG && n.Data.size > 0 {
+		if n := l.inodes[i].node; n.Mode&unix.S_IFMT == unix.S_IFREG && int64(n.Data.block) >= next {
 			used = append(used, n.Data)
 		}
 	}
 	slices.SortFunc(used, func(a, b Extent) int { return cmp.Compare(a.block, b.block) })
-	next := int64(1)
 	for _, e := range used {
 		if gap := int64(e.block) - next; gap > 0 {
-			if err := w.erase(next*BlockSize, gap*BlockSize); err != nil {
+			if err := w.erase(next*BlockSize-w.origin, gap*BlockSize); err != nil {
 				return fmt.Errorf("erase replaced files: %w", err)
 			}
 		}
@@ -179,9 +187,9 @@ func superblock(l *layout) []byte {
 	le.PutUint32(b[8:], compatChecksum|compatMtime)
 	b[12] = 12                                    // blkszbits
 	le.PutUint16(b[14:], uint16(l.inodes[0].nid)) // root_nid
-	le.PutUint64(b[16:], uint64(len(l.inodes)))   // inos
+	le.PutUint64(b[16:], uint64(l.count))         // inos
 	le.PutUint32(b[36:], uint32(l.endBlock))      // blocks
-	le.PutUint32(b[40:], uint32(l.metaBlock))     // meta_blkaddr
+	le.PutUint32(b[40:], uint32(l.nidBlock))      // meta_blkaddr
 	// The kernel's crc32c leaves out the final inversion.
 	le.PutUint32(b[4:], ^crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli)))
 	return b

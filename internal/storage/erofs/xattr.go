@@ -73,6 +73,10 @@ func xattrsSize(xattrs []Xattr) int64 {
 	return size
 }
 
+func sortedXattrs(xattrs []Xattr) []Xattr {
+	return slices.SortedFunc(slices.Values(xattrs), func(a, b Xattr) int { return strings.Compare(a.Name, b.Name) })
+}
+
 // appendXattrs appends the inline attribute area to b, whose length is a
 // multiple of four.
 func appendXattrs(b []byte, xattrs []Xattr) []byte {
@@ -80,8 +84,7 @@ func appendXattrs(b []byte, xattrs []Xattr) []byte {
 		return b
 	}
 	b = append(b, zeros[:xattrHeaderSize]...)
-	byName := func(a, b Xattr) int { return strings.Compare(a.Name, b.Name) }
-	for _, x := range slices.SortedFunc(slices.Values(xattrs), byName) {
+	for _, x := range sortedXattrs(xattrs) {
 		index, suffix := splitXattr(x.Name)
 		b = append(b, byte(len(suffix)), index)
 		b = le.AppendUint16(b, uint16(len(x.Value)))
