@@ -78,7 +78,7 @@ func TestDamageIsRefusedAndCostsNothing(t *testing.T) {
 	}
 
 	good := h.content(manifest)
-	h.overwrite(manifest, strings.Replace(good, `"format":1`, `"format":2`, 1))
+	h.overwrite(manifest, strings.Replace(good, `"format":1`, `"format":3`, 1))
 	_, err := h.Prune(t.Context())
 	require.ErrorIs(t, err, store.ErrVersion, "what cannot be read may use any layer")
 	h.overwrite(manifest, good)

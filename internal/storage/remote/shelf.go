@@ -156,6 +156,9 @@ type published struct {
 	Copies map[string]string `json:"copies"`
 }
 
+// RecordFormat is for [store.EncodeRecord].
+func (p published) RecordFormat() int { return p.Manifest.RecordFormat() }
+
 func (e *Entry) key() string { return path.Join(sandboxesDir, e.id, e.Generation) }
 
 // Release lets other processes have the local copy.

@@ -83,8 +83,8 @@ func (m *Manifest) Parts() (parts []Part, err error) {
 		return nil, err
 	}
 	n := &Snapshot{Memory: make([]*File, m.MemoryLayers), Disk: make([]*File, m.DiskLayers)}
-	blobs := n.blobs()
-	for _, name := range append(slices.Sorted(maps.Keys(n.files())), slices.Sorted(maps.Keys(blobs))...) {
+	files, blobs := n.members(make([]*File, m.RootDeltas)), n.blobs()
+	for _, name := range append(slices.Sorted(maps.Keys(files)), slices.Sorted(maps.Keys(blobs))...) {
 		member, listed := m.Files[name]
 		p := Part{Key: "file-" + member.Sum, name: name, blob: blobs[name] != nil, Member: member}
 		limit := int64(maxRoot)
@@ -113,7 +113,7 @@ func (m *Manifest) Parts() (parts []Part, err error) {
 
 // shared reports whether other sandboxes are likely to have the same file.
 func (p *Part) shared() bool {
-	return slices.Contains([]string{"agent", "root", "memory-0", "disk-0"}, p.name)
+	return slices.Contains([]string{"agent", "root", "memory-0", "disk-0"}, p.name) || strings.HasPrefix(p.name, "root-")
 }
 
 func (s *Store) verifyPart(p *Part, path string) error {

@@ -26,6 +26,9 @@ type File struct {
 	// Foreign, if not empty, marks a file outside the store and says which
 	// version of it this is. Such a file is copied, never linked.
 	Foreign string
+	// Deltas lie over a root, oldest first, as in a [layer.Stack]. They belong to it. Set them
+	// before it is shared.
+	Deltas []*File
 
 	unsealed bool
 
@@ -120,8 +123,35 @@ func (f *File) Release() {
 			f.letGo()
 		}
 		_, _ = Unlock(f.file), f.twin.Close() // nothing was written
+		releaseAll(f.Deltas)
 	}
 }
+
+func releaseAll(files []*File) {
+	for _, f := range files {
+		f.Release()
+	}
+}
+
+// NewRoot is NewFile of a root and its deltas. It takes over all, even if it fails.
+func NewRoot(base *os.File, deltas []*os.File) (*File, error) {
+	root, err := NewFile(base)
+	files := make([]*File, len(deltas))
+	for i, f := range deltas {
+		var failure error
+		files[i], failure = NewFile(f)
+		err = errors.Join(err, failure)
+	}
+	if err != nil {
+		releaseAll(append(files, root))
+		return nil, err
+	}
+	root.Deltas = files
+	return root, nil
+}
+
+// deltaName is the name of a root's delta in a folder, beside "root".
+func deltaName(i int) string { return "root-" + strconv.Itoa(i+1) }
 
 // NewScratch returns an empty file with no name.
 func (s *Store) NewScratch() (*os.File, error) {

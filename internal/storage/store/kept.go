@@ -34,11 +34,14 @@ type KeptDisk struct {
 // keptChain is stored.
 type keptChain struct {
 	// Root is the path of a root outside the store. Any other is in the folder.
-	Root string `json:"root,omitempty"`
+	Root       string `json:"root,omitempty"`
+	RootDeltas int    `json:"root_deltas,omitempty"`
 	// Layers are whole and synced. Tops lie over them, and have marks.
 	Layers []string `json:"layers"`
 	Tops   []string `json:"tops"`
 }
+
+func (c keptChain) RecordFormat() int { return formatWith(c.RootDeltas) }
 
 // KeptDisk returns the disk of that name. Its folder is made with its first top.
 func (s *Store) KeptDisk(name string) *KeptDisk { return &KeptDisk{s, name} }
@@ -95,7 +98,14 @@ func (k *KeptDisk) NewTop() (top, marks *os.File, err error) {
 // Keep makes the folder hold n's root and disk under these tops, durably, and nothing else.
 func (k *KeptDisk) Keep(n *Snapshot, top *File, next ...*os.File) (err error) {
 	defer k.store.User().Act()()
-	chain := keptChain{Tops: []string{inodeName(top.file)}}
+	chain := keptChain{Tops: []string{inodeName(top.file)}, RootDeltas: len(n.RootDisk.Deltas)}
+	for i, f := range n.RootDisk.Deltas {
+		// They come from an image or a snapshot, and a sync of each would slow every create.
+		f.assumeSynced()
+		if err := k.add(f, deltaName(i)); err != nil {
+			return err
+		}
+	}
 	if n.RootDisk.Foreign != "" {
 		// Copying it would cost each create its whole size.
 		if chain.Root, err = os.Readlink(procPath(n.RootDisk.file)); err != nil {
@@ -125,13 +135,19 @@ func (k *KeptDisk) Keep(n *Snapshot, top *File, next ...*os.File) (err error) {
 	names, _ := k.store.names(disksDir, k.Name) // what stays goes with the folder
 	for _, name := range names {
 		top := strings.TrimSuffix(name, marksSuffix)
-		if name != diskRecord && name != keptRoot && !slices.Contains(chain.Layers, name) && !slices.Contains(chain.Tops, top) {
+		if name != diskRecord && !strings.HasPrefix(name, keptRoot) && !slices.Contains(chain.Layers, name) && !slices.Contains(chain.Tops, top) {
 			k.store.anchorIfHeld(k.path(name))
 			k.store.removeIfLast(k.path(name))
 			_ = os.Remove(k.path(name))
 		}
 	}
 	return nil
+}
+
+func (f *File) assumeSynced() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.synced = true
 }
 
 func (k *KeptDisk) add(f *File, name string) (err error) {
@@ -184,6 +200,13 @@ func (k *KeptDisk) Salvage(size int64, reach func(path string) string) (_ *Snaps
 	}
 	if err != nil {
 		return nil, fmt.Errorf("its root: %w", err)
+	}
+	for i := range chain.RootDeltas {
+		f, err := k.open(deltaName(i))
+		if err != nil {
+			return nil, fmt.Errorf("its root: %w", err)
+		}
+		n.RootDisk.Deltas = append(n.RootDisk.Deltas, f)
 	}
 	for _, name := range layers {
 		f, err := k.open(name)

@@ -19,6 +19,9 @@ import (
 const (
 	manifestName = "manifest.json"
 	maxRecord    = 32 << 20
+	// deltasFormat is that of a record whose root has deltas. A release that knew nothing of
+	// them would run the guest on the wrong disk, so it must refuse the record.
+	deltasFormat = 2
 )
 
 // Manifest describes a snapshot.
@@ -35,8 +38,19 @@ type Manifest struct {
 
 	MemoryLayers int `json:"memory_layers"`
 	DiskLayers   int `json:"disk_layers"`
+	RootDeltas   int `json:"root_deltas,omitempty"`
 	// Files describes each of the folder's other files, by name.
 	Files map[string]Member `json:"files"`
+}
+
+// RecordFormat gives the format of a record that holds m.
+func (m *Manifest) RecordFormat() int { return formatWith(m.RootDeltas) }
+
+func formatWith(deltas int) int {
+	if deltas > 0 {
+		return deltasFormat
+	}
+	return format
 }
 
 // Member describes one file of a snapshot.
@@ -79,7 +93,7 @@ func sumOf(data []byte) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// EncodeRecord gives body a format and a checksum.
+// EncodeRecord gives body a checksum, and the format that its RecordFormat says, or else the first.
 func EncodeRecord(body any) ([]byte, error) {
 	text, err := json.Marshal(body)
 	if err != nil {
@@ -88,7 +102,11 @@ func EncodeRecord(body any) ([]byte, error) {
 	if len(text) > maxRecord-1024 {
 		return nil, fmt.Errorf("the record takes %d bytes, and the limit is %d", len(text), maxRecord)
 	}
-	return fmt.Appendf(nil, "{\"format\":%d,\"sum\":%q,\"body\":%s}\n", format, sumOf(text), text), nil
+	version := format
+	if newer, ok := body.(interface{ RecordFormat() int }); ok {
+		version = newer.RecordFormat()
+	}
+	return fmt.Appendf(nil, "{\"format\":%d,\"sum\":%q,\"body\":%s}\n", version, sumOf(text), text), nil
 }
 
 // DecodeRecord undoes EncodeRecord.
@@ -96,7 +114,7 @@ func DecodeRecord(data []byte, body any) error {
 	var e envelope
 	err := json.Unmarshal(data, &e)
 	switch {
-	case e.Format > format:
+	case e.Format > deltasFormat:
 		return fmt.Errorf("has format %d: %w", e.Format, ErrVersion)
 	case err != nil || e.Format < 1 || e.Sum != sumOf(e.Body) || json.Unmarshal(e.Body, body) != nil:
 		return fmt.Errorf("is %w", ErrCorrupt)
@@ -161,7 +179,8 @@ func (m *Manifest) Check() error {
 	if m.Agent > protocol.Version {
 		return fmt.Errorf("its agent has protocol %d: %w", m.Agent, ErrVersion)
 	}
-	if m.Agent < 1 || min(m.MemoryLayers, m.DiskLayers) < 1 || max(m.MemoryLayers, m.DiskLayers) > layer.MaxDepth {
+	if m.Agent < 1 || min(m.MemoryLayers, m.DiskLayers) < 1 || max(m.MemoryLayers, m.DiskLayers) > layer.MaxDepth ||
+		m.RootDeltas < 0 || m.RootDeltas > layer.MaxDeltas {
 		return fmt.Errorf("%s is %w", manifestName, ErrCorrupt)
 	}
 	return nil

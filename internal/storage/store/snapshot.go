@@ -64,6 +64,15 @@ func (n *Snapshot) files() map[string]**File {
 	return files
 }
 
+// members is files, and the root's deltas.
+func (n *Snapshot) members(deltas []*File) map[string]**File {
+	files := n.files()
+	for i := range deltas {
+		files[deltaName(i)] = &deltas[i]
+	}
+	return files
+}
+
 func (n *Snapshot) blobs() map[string]*[]byte {
 	return map[string]*[]byte{"state": &n.State, "network": &n.Network}
 }
@@ -80,8 +89,13 @@ func (s *Store) Commit(shelf Shelf, name string, n *Snapshot) error {
 		return err
 	}
 	n.MemoryLayers, n.DiskLayers, n.Files = len(n.Memory), len(n.Disk), map[string]Member{}
+	var deltas []*File
+	if shelf.keeps("root") {
+		deltas = n.RootDisk.Deltas
+	}
+	n.RootDeltas = len(deltas)
 	return s.publish(s.Path(string(shelf), name), func(dir string) error {
-		for name, f := range n.files() {
+		for name, f := range n.members(deltas) {
 			if !shelf.keeps(name) {
 				continue
 			}
@@ -154,9 +168,11 @@ func (s *Store) Load(shelf Shelf, name string) (*Snapshot, error) {
 
 func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File, error)) (_ *Snapshot, err error) {
 	n := &Snapshot{Manifest: *m, Memory: make([]*File, m.MemoryLayers), Disk: make([]*File, m.DiskLayers)}
+	deltas := make([]*File, m.RootDeltas)
 	defer func() {
 		if err != nil {
 			n.Release()
+			releaseAll(deltas)
 		}
 	}()
 	member := func(name string) (*File, error) {
@@ -174,7 +190,7 @@ func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File,
 	}
 	mismatch := func(name string) error { return fmt.Errorf("%w: its file %s fails its checksum", ErrCorrupt, name) }
 
-	for name, slot := range n.files() {
+	for name, slot := range n.members(deltas) {
 		if !shelf.keeps(name) {
 			continue
 		}
@@ -206,6 +222,9 @@ func (s *Store) load(shelf Shelf, m *Manifest, open func(name string) (*os.File,
 		if len(*blob) == 0 || sumOf(*blob) != m.Files[name].Sum {
 			return nil, mismatch(name)
 		}
+	}
+	if shelf.keeps("root") {
+		n.RootDisk.Deltas = deltas
 	}
 	return n, nil
 }

@@ -258,7 +258,7 @@ func TestNewerFormatsAreRefused(t *testing.T) {
 	_, err := s.Load(Snapshots, "a")
 	assert.ErrorIs(t, err, ErrVersion)
 
-	require.NoError(t, os.WriteFile(s.Path("snapshots/a", manifestName), []byte(`{"format":2,"sum":["any"]}`), 0o600))
+	require.NoError(t, os.WriteFile(s.Path("snapshots/a", manifestName), []byte(`{"format":3,"sum":["any"]}`), 0o600))
 	_, err = s.Load(Snapshots, "a")
 	assert.ErrorIs(t, err, ErrVersion)
 
