@@ -173,7 +173,7 @@ func (v *VMM) accept(files control.Files, serve func(*protocol.Conn, *os.File)) 
 
 func (v *VMM) loadLocked(request *control.Message) error {
 	v.machine, v.paused = *request.Machine, request.Paused
-	v.replaceFiles(request.Files, control.Disks, control.MemoryLayers, control.DiskLayers, control.Top, control.Marks, control.Tap)
+	v.replaceFiles(request.Files, control.Disks, control.RootDeltas, control.MemoryLayers, control.DiskLayers, control.Top, control.Marks, control.Tap)
 	below, err := layer.OpenChain(v.machine.Disk, v.files[control.DiskLayers])
 	if err != nil {
 		return err

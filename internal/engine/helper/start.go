@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 	"github.com/bulkhead-vm/bulkhead/virtio/vsock"
 )
@@ -34,7 +35,7 @@ func (s *server) startVMM(r *calls.Request, limits Limits) (_ started, err error
 	config := jailer.Config{
 		Program: filepath.Join(s.config.AssetsDir, assets.VMM), Outlive: s.config.Durable, Files: []*os.File{h.kvm},
 		Env:    []string{"GOMAXPROCS=" + strconv.Itoa(control.Procs(1))},
-		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + 256},
+		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + layer.MaxDeltas + 256},
 	}
 	if config.OwnCores, err = s.wantsOwnCores(); err != nil {
 		return started{}, err

@@ -207,7 +207,7 @@ func (a *Adopted) takeFiles(files control.Files) (err error) {
 	shape, chain := &a.chain.Shape, a.chain
 	disks, memory, disk := files[control.Disks], files[control.MemoryLayers], files[control.DiskLayers]
 	if len(disks) != 2+len(shape.Volumes) || len(memory) > layer.MaxDepth || len(disk) > layer.MaxDepth ||
-		files.One(control.Top) < 0 || shape.Network != (files.One(control.Tap) >= 0) {
+		len(files[control.RootDeltas]) > layer.MaxDeltas || files.One(control.Top) < 0 || shape.Network != (files.One(control.Tap) >= 0) {
 		return fmt.Errorf("%w: the VMM's files do not match its record", control.ErrMalformed)
 	}
 	take := func(fd int, foreign string) *store.File {
@@ -218,6 +218,11 @@ func (a *Adopted) takeFiles(files control.Files) (err error) {
 		return f
 	}
 	chain.AgentDisk, chain.RootDisk = take(disks[0], a.foreign[0]), take(disks[1], a.foreign[1])
+	for _, fd := range files[control.RootDeltas] {
+		if delta := take(fd, ""); err == nil {
+			chain.RootDisk.Deltas = append(chain.RootDisk.Deltas, delta)
+		}
+	}
 	for _, fd := range memory {
 		chain.Memory = append(chain.Memory, take(fd, ""))
 	}

@@ -166,8 +166,12 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 	}
 	r.Files = control.Files{
 		control.Disks:        {from.AgentDisk.FD(), from.RootDisk.FD()},
+		control.RootDeltas:   descriptors(from.RootDisk.Deltas),
 		control.MemoryLayers: descriptors(from.Memory),
 		control.DiskLayers:   descriptors(from.Disk),
+	}
+	for _, f := range from.RootDisk.Deltas {
+		r.Machine.RootDeltas = append(r.Machine.RootDeltas, f.Size)
 	}
 	for i, v := range o.Volumes {
 		r.Machine.Disks = append(r.Machine.Disks, control.Disk{Size: v.Size, Writable: !shape.Volumes[i].ReadOnly})

@@ -14,9 +14,9 @@ import (
 )
 
 // Version is the protocol's version. VersionDevices is the first with OpDevices, the
-// Alarm and Machine.Model. Version 3 adds Marks and Device.Held.
+// Alarm and Machine.Model. Version 3 adds Marks and Device.Held, and version 4 RootDeltas.
 const (
-	Version        = 3
+	Version        = 4
 	VersionDevices = 2
 )
 
@@ -92,6 +92,8 @@ const (
 	Alarm
 	// Marks may come with a Top, and makes the guest's flushes of it durable.
 	Marks
+	// RootDeltas lie over the root, oldest first.
+	RootDeltas
 )
 
 // Message is a request or a reply.
@@ -114,9 +116,11 @@ type Machine struct {
 	Memory, Disk int64
 	Model        vmm.Model `json:",omitempty"`
 	// Disks describes the files of that role.
-	Disks     []Disk
-	Arguments string `json:",omitempty"`
-	MAC       []byte `json:",omitempty"`
+	Disks []Disk
+	// RootDeltas gives the lengths of the files of that role.
+	RootDeltas []int64 `json:",omitempty"`
+	Arguments  string  `json:",omitempty"`
+	MAC        []byte  `json:",omitempty"`
 	// Prefault lists pages that a restored guest is about to write, as pairs of
 	// 32-bit little-endian numbers: a first page, and the one after the last.
 	Prefault []byte `json:",omitempty"`

@@ -23,7 +23,8 @@ import (
 // devices lists them in an order that saved guests depend on.
 func (s *server) devices() (devices []vmm.Device, err error) {
 	c := &s.config
-	if len(c.Disks) < 2 || len(c.Disks) != len(s.files[control.Disks]) || len(s.files[control.Tap]) > 0 && len(c.MAC) != 6 {
+	if len(c.Disks) < 2 || len(c.Disks) != len(s.files[control.Disks]) || len(c.RootDeltas) != len(s.files[control.RootDeltas]) ||
+		len(s.files[control.Tap]) > 0 && len(c.MAC) != 6 {
 		return nil, errors.New("the machine does not match its files")
 	}
 	chain, err := layer.OpenChain(c.Disk, s.files[control.DiskLayers])
@@ -40,6 +41,9 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 		disks = append(disks, blk.Config{Disk: blk.File(s.wrap(s.files[control.Disks][i])), Size: d.Size, ReadOnly: !d.Writable})
 	}
 	disks[0].Disk = &agentDisk{disks[0].Disk, s.machine, s.files[control.Disks][0]}
+	if err := s.stackRoot(&disks[1]); err != nil {
+		return nil, err
+	}
 	for i, config := range slices.Insert(disks, 2, blk.Config{Disk: s.disk, Size: c.Disk, BlockSize: layer.BlockSize}) {
 		config.BytesPerSecond, config.OpsPerSecond = c.DiskBytes, c.DiskOps
 		config.Held = func(held bool) {
@@ -75,6 +79,31 @@ type agentDisk struct {
 
 func (d *agentDisk) ReadAt(buffers [][]byte, offset int64) error {
 	return d.machine.ReadShared(buffers, d.fd, offset)
+}
+
+// stackRoot lays the root's deltas over it.
+func (s *server) stackRoot(root *blk.Config) (err error) {
+	if len(s.config.RootDeltas) == 0 {
+		return nil
+	}
+	stack := layer.NewStack(s.files[control.Disks][1], root.Size)
+	for i, length := range s.config.RootDeltas {
+		if stack, err = stack.With(s.files[control.RootDeltas][i], length); err != nil {
+			return err
+		}
+	}
+	root.Disk, root.Size = &stackedRoot{root.Disk, stack}, stack.Size
+	return nil
+}
+
+// stackedRoot is only ever read.
+type stackedRoot struct {
+	blk.Disk
+	stack *layer.Stack
+}
+
+func (d *stackedRoot) ReadAt(buffers [][]byte, offset int64) error {
+	return d.stack.Read(buffers, offset)
 }
 
 // takeMarks follows each new top.

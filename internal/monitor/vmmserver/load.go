@@ -47,7 +47,7 @@ func (s *server) rehearse() {
 // load completes the machine. The engine discards a VMM whose load has failed.
 func (s *server) load(r *control.Message) error {
 	s.config, s.files = *r.Machine, control.Files{}
-	for _, role := range []control.Role{control.Disks, control.MemoryLayers, control.DiskLayers, control.Top, control.Tap} {
+	for _, role := range []control.Role{control.Disks, control.RootDeltas, control.MemoryLayers, control.DiskLayers, control.Top, control.Tap} {
 		s.files[role] = r.Files.Take(role)
 	}
 	if !r.Prepared || s.machine == nil {
