@@ -57,8 +57,8 @@ func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec) (_ *bootFile
 		Image: img.Name, User: protocol.Text(c.User), Dir: protocol.Text(c.WorkingDir), Env: protocol.Convert[protocol.Text](c.Env),
 		Entrypoint: protocol.Convert[protocol.Text](c.Entrypoint), Cmd: protocol.Convert[protocol.Text](c.Cmd),
 	}
-	// The open disk is what keeps the image from being removed.
-	b.root, err = store.NewFile(img.Disk)
+	// The open files are what keep the image from being removed.
+	b.root, err = store.NewRoot(img.Disk, img.Deltas)
 	return b, err
 }
 
@@ -77,7 +77,7 @@ func (b *bootFiles) release() {
 }
 
 // rootType reads the root's magic number, and checks that none of it is missing.
-// That is all that the host ever reads of a guest's file system.
+// That is all that the engine ever reads of a guest's file system. A root's deltas are for its VMM to check.
 func (b *bootFiles) rootType() (kind string, err error) {
 	var head [2048]byte
 	if _, err := b.root.ReadAt(head[:min(int64(len(head)), b.root.Size)], 0); err != nil {

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"encoding/json"
+	"io"
 	"io/fs"
 	"maps"
 	"math/rand/v2"
@@ -19,6 +20,8 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
 // entry is a member of a tar file.
@@ -238,14 +241,29 @@ func run(t testing.TB, name string, args ...string) {
 	require.NoError(t, err, "%s %q: %s", name, args, out)
 }
 
-// contents reads an image's disk with erofs-utils.
-func contents(t testing.TB, s *Store, name string) map[string]string {
+// wholeDisk returns the bytes of an image's disk, as a guest has it.
+func wholeDisk(img *Image) []byte {
+	stack := layer.NewStack(int(img.Disk.Fd()), must(img.Disk.Stat()).Size())
+	for _, f := range img.Deltas {
+		stack = must(stack.With(int(f.Fd()), must(f.Stat()).Size()))
+	}
+	return must(io.ReadAll(io.NewSectionReader(stack, 0, stack.Size)))
+}
+
+// rawDisk copies an image's disk to a file.
+func rawDisk(t testing.TB, s *Store, name string) string {
 	t.Helper()
 	img, err := s.Acquire(name)
 	require.NoError(t, err)
 	defer img.Close()
+	return writeFile(t, wholeDisk(img))
+}
+
+// contents reads an image's disk with erofs-utils.
+func contents(t testing.TB, s *Store, name string) map[string]string {
+	t.Helper()
 	dir := filepath.Join(t.TempDir(), "root")
-	run(t, "fsck.erofs", "--extract="+dir, img.Path)
+	run(t, "fsck.erofs", "--extract="+dir, rawDisk(t, s, name))
 	return readFolder(t, dir)
 }
 
@@ -274,10 +292,10 @@ func readFolder(t testing.TB, dir string) map[string]string {
 	return found
 }
 
-// requireHolds checks that the store has so many names and disks, and no leftovers.
+// requireHolds checks that the store has so many names and layers, and no leftovers.
 func requireHolds(t testing.TB, s *Store, names, disks int) {
 	t.Helper()
-	for sub, want := range map[string]int{namesDir: names, disksDir: disks, tmpDir: 0} {
+	for sub, want := range map[string]int{namesDir: names, layersDir: disks, tmpDir: 0} {
 		require.Len(t, must(os.ReadDir(filepath.Join(s.dir, sub))), want, sub)
 	}
 }

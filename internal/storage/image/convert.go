@@ -8,27 +8,43 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"math"
 	"os"
 	"strings"
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
-// converterVersion is a part of every DiskID. Raise it with any change that
+// converterVersion is a part of every layer's ID. Raise it with any change that
 // gives other bytes for the same layers.
 const converterVersion = "1"
 
-func diskID(kind tarKind, diffIDs []string) string {
-	recipe := fmt.Sprint("bulkhead erofs ", converterVersion, " ", kind, " ", strings.Join(diffIDs, " "))
-	return strings.TrimPrefix(digestOf([]byte(recipe)), "sha256:")
+// emptyID is the ID of the empty image's disk.
+var emptyID = layerID{Kind: ociLayer}.over("")
+
+// layerID says what a layer is made from.
+type layerID struct {
+	Kind    tarKind
+	DiffIDs []string
+	// Origin hashes the registry and the blobs that it comes from, if it is pulled. It is no part of the ID.
+	Origin string
 }
 
-// conversion is the part of a pull or an import that reads what is not trusted. It reaches
-// the store only through calls.
+// over returns the layer's ID when it lies on parent, which may be empty.
+func (l layerID) over(parent string) string {
+	what := string(l.Kind)
+	if parent != "" {
+		what = "delta " + parent
+	}
+	return hashID("bulkhead erofs " + converterVersion + " " + what + " " + strings.Join(l.DiffIDs, " "))
+}
+
+func hashID(text string) string { return strings.TrimPrefix(digestOf([]byte(text)), "sha256:") }
+
+// conversion is the part of a job that reads what is not trusted. It reaches the store only
+// through calls.
 type conversion struct {
 	order
 	store  calls.Peer
@@ -37,15 +53,26 @@ type conversion struct {
 	// spooled is set when layers come from an archive that was itself unpacked.
 	// They then earn no credit against Limits.Ratio, or nesting would square it.
 	spooled bool
+
+	// The job's layers as far as they have been opened, and the disk up to each.
+	files  []*os.File
+	stacks []*layer.Stack
 }
 
-// convert carries out an order, and describes the image that its last disk holds.
-func convert(ctx context.Context, store calls.Peer, o order) (Info, error) {
-	ref, err := parseReference(o.Name)
-	if err != nil {
+// convert carries out an order. For a pull or an import, it describes the image that the job's
+// layers now make.
+func convert(ctx context.Context, store calls.Peer, o order) (_ Info, err error) {
+	c := &conversion{order: o, store: store, budget: budget{Limits: o.Limits.withDefaults()}}
+	defer func() { calls.CloseAll(c.files) }()
+	switch o.Source {
+	case fromLayer:
+		return Info{}, c.extend(ctx)
+	case toTar:
+		return Info{}, c.writeTopLayer(ctx)
+	}
+	if c.ref, err = parseReference(o.Name); err != nil {
 		return Info{}, err
 	}
-	c := &conversion{order: o, store: store, ref: ref, budget: budget{Limits: o.Limits.withDefaults()}}
 	switch o.Source {
 	case fromRegistry:
 		return c.pull(ctx)
@@ -59,63 +86,15 @@ func (c *conversion) report(ctx context.Context, p Progress) {
 	_, _ = reportProgress.Call(ctx, c.store, p) // it fails only as the conversion ends
 }
 
-func (c *conversion) newDisk(ctx context.Context) (*os.File, error) {
-	_, files, err := createDisk.Exchange(ctx, c.store, calls.None{}, 1)
-	if err != nil {
-		return nil, err
-	}
-	return files[0], nil
-}
-
-// run makes p's disk, unless the store has it.
-func (c *conversion) run(ctx context.Context, p *plan) (Info, error) {
-	info := Info{Digest: p.digest, DiskID: diskID(ociLayer, p.diffIDs), Config: p.config}
-	stored, err := claimDisk.Call(ctx, c.store, info.DiskID)
-	if err == nil && !stored {
-		err = c.build(ctx, p)
-	}
-	return info, err
-}
-
-func (c *conversion) build(ctx context.Context, p *plan) error {
-	progress := Progress{Layers: len(p.layers)}
-	for _, layer := range p.layers {
-		progress.Total += min(layer.Size, math.MaxInt64/(2*maxLayers))
-	}
-	if err := c.budget.checkSize(progress.Total); err != nil {
-		return err
-	}
-	f, err := c.newDisk(ctx)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	t := newTree(erofs.NewWriter(f), &c.budget)
-	for i := range p.layers {
-		progress.Layer = i + 1
-		c.report(ctx, progress)
-		if err := c.addLayer(ctx, t, p, i, &progress); err != nil {
-			return fmt.Errorf("layer %d of %d: %w", i+1, len(p.layers), err)
-		}
-	}
-	return finishDisk(t, f)
-}
-
-func finishDisk(t *tree, f *os.File) error {
-	if err := t.disk.Finish(t.root); err != nil {
-		return err
-	}
-	return f.Sync()
-}
-
-func (c *conversion) addLayer(ctx context.Context, t *tree, p *plan, i int, progress *Progress) error {
+// readLayer has read take in a layer's blob and return its diff ID, and checks both.
+func (c *conversion) readLayer(ctx context.Context, p *plan, i int, progress *Progress, read func(io.Reader) (string, error)) error {
 	r, err := p.openLayer(ctx, i)
 	if err != nil {
 		return err
 	}
 	defer r.Close()
 	blob := c.watch(ctx, newVerifier(r, p.layers[i]), progress)
-	diffID, err := unpack(ctx, t, blob, ociLayer)
+	diffID, err := read(blob)
 	if _, local := errors.AsType[*fs.PathError](err); local || errors.Is(err, ErrLimit) {
 		return err
 	}
@@ -149,11 +128,16 @@ func (c *conversion) watch(ctx context.Context, r io.Reader, progress *Progress)
 
 // unpack applies a tar stream, compressed or not, and returns its diff ID.
 func unpack(ctx context.Context, t *tree, r io.Reader, kind tarKind) (string, error) {
+	return digestTar(r, func(stream io.Reader) error { return t.apply(ctx, stream, kind) })
+}
+
+// digestTar has read take in all of a tar stream, compressed or not, and returns its diff ID.
+func digestTar(r io.Reader, read func(io.Reader) error) (string, error) {
 	sum := sha256.New()
 	stream, err := decompress(r)
 	if err == nil {
 		defer stream.Close()
-		err = t.apply(ctx, io.TeeReader(stream, sum), kind)
+		err = read(io.TeeReader(stream, sum))
 	}
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):

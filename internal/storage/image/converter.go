@@ -30,6 +30,15 @@ type Converter struct {
 	IDs     jailer.IDRange
 }
 
+// carryOut runs an order in the store's Converter, or with none in this process.
+func (s *Store) carryOut(ctx context.Context, answers calls.Table, o order) (Info, error) {
+	o.Limits, o.RetryDelay, o.StallTimeout = s.Limits, s.retryDelay, s.stallTimeout
+	if s.Converter != nil {
+		return s.Converter.run(ctx, answers, o)
+	}
+	return convert(ctx, answers, o)
+}
+
 func (c *Converter) run(ctx context.Context, store calls.Table, o order) (Info, error) {
 	id, err := jailer.AcquireID(c.IDs)
 	if err != nil {
@@ -77,7 +86,7 @@ func RunConverter(user string) error {
 	}
 	table := calls.Table{}
 	runOrder.Handle(table, func(r *calls.Request, o order) (Info, error) {
-		if o.Source == fromRegistry {
+		if o.Source == fromRegistry || o.Source == toRegistry {
 			// It keeps them, and they may be root's alone to read.
 			_, _ = x509.SystemCertPool()
 		}

@@ -36,7 +36,8 @@ func mount(t *testing.T, args ...string) string {
 func mountImport(t *testing.T, path string) string {
 	run(t, "modprobe", "-a", "loop", "erofs")
 	s := newStore(t)
-	return mount(t, "-t", "erofs", "-o", "ro,loop", s.diskPath(mustImport(t, s, path, "app").DiskID))
+	mustImport(t, s, path, "app")
+	return mount(t, "-t", "erofs", "-o", "ro,loop", rawDisk(t, s, "app"))
 }
 
 // umociUnpack uses tmpfs, which holds larger attributes than ext4.

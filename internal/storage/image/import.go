@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 )
 
@@ -127,23 +126,16 @@ func openSource(ctx context.Context, path string) (*os.File, error) {
 // is. If it turns out to be an image archive, the unfinished disk serves as the
 // copy from which its layers are read in order.
 func (c *conversion) importTar(ctx context.Context) (Info, error) {
-	_, files, err := openTar.Exchange(ctx, c.store, calls.None{}, 1)
+	r, done, err := c.openTar(ctx)
 	if err != nil {
 		return Info{}, err
 	}
-	r := files[0]
-	defer r.Close()
-	// Closing is what ends a read from a silent pipe.
-	defer context.AfterFunc(ctx, func() { r.Close() })()
-	if _, err := claimDisk.Call(ctx, c.store, ""); err != nil {
-		return Info{}, err
-	}
-	f, err := c.newDisk(ctx)
+	defer done()
+	t, f, err := c.startTree(ctx, 0)
 	if err != nil {
 		return Info{}, err
 	}
 	defer f.Close()
-	t := newTree(erofs.NewWriter(f), &c.budget)
 	diffID, err := unpack(ctx, t, c.watch(ctx, r, &Progress{Total: c.Size}), plainTar)
 	if err != nil {
 		return Info{}, err
@@ -160,7 +152,18 @@ func (c *conversion) importTar(ctx context.Context) (Info, error) {
 	if len(t.root.Children) == 0 {
 		return Info{}, errors.New("it holds no files")
 	}
-	return Info{Digest: diffID, DiskID: diskID(plainTar, []string{diffID})}, finishDisk(t, f)
+	return Info{Digest: diffID}, c.keep(ctx, t, f, newLayer{layerID{Kind: plainTar, DiffIDs: []string{diffID}}, c.budget.used()})
+}
+
+func (c *conversion) openTar(ctx context.Context) (r *os.File, done func(), err error) {
+	_, files, err := openTar.Exchange(ctx, c.store, calls.None{}, 1)
+	if err != nil {
+		return nil, nil, err
+	}
+	r = files[0]
+	// Closing is what ends a read from a silent pipe.
+	stop := context.AfterFunc(ctx, func() { r.Close() })
+	return r, func() { stop(); r.Close() }, nil
 }
 
 func treeBundle(t *tree) bundle {

@@ -75,7 +75,7 @@ func TestEveryFormOfAnImageFromOtherToolsGivesOneDisk(t *testing.T) {
 		}
 		require.Equal(t, testConfig, info.Config, source)
 		require.Equal(t, map[string]string{"bin/app": "app\n", "bin/link": "-> app", "changed": "22\n"}, contents(t, s, info.Name))
-		requireHolds(t, s, 1, 1)
+		requireHolds(t, s, 1, 2)
 		disks[info.DiskID+digestOf(must(os.ReadFile(s.diskPath(info.DiskID))))] = true
 	}
 	require.Len(t, disks, 1)

@@ -1,13 +1,10 @@
 package image
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"io"
 	"os"
-	"strings"
 	"sync"
 	"time"
 
@@ -15,23 +12,30 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
-	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 )
 
-// Where a conversion gets its image.
+// What a conversion is to do.
 const (
 	fromRegistry = iota
 	fromTar
 	fromFolder
+	fromLayer // lay a tar stream over the job's layers
+	toTar     // write the last of them as one
+	toRegistry
 )
 
 // order is all that a conversion is told.
 type order struct {
 	Name   string
 	Source int
+	// Remote is where a pull reads, or a push writes.
+	Remote endpoint
 	// Size is a tar file's, if it is known.
-	Size                     int64
+	Size int64
+	// Layers is how many the job starts with, and Below what they count against Limits.
+	Layers                   int
+	Below                    usage
 	Limits                   Limits
 	Login                    login.Credentials
 	RetryDelay, StallTimeout time.Duration
@@ -39,16 +43,35 @@ type order struct {
 
 // What a conversion may ask of the store.
 const (
-	// claimDisk starts on the disk of an ID, or of none yet, and says whether the store has it.
-	claimDisk  calls.Method[string, bool]           = "claim"
+	// findLayer adds a layer to the job's, if the store has it. Unless it is Vouched, other jobs
+	// that want it from the same origin then wait until keepLayer or vouchForLayer.
+	findLayer calls.Method[layerID, foundLayer] = "find"
+	// vouchForLayer says that an origin has sent all of the layer that was just found.
+	vouchForLayer calls.Method[string, calls.None] = "vouch"
+	// createDisk gives an empty file, which keepLayer adds to the job's layers.
 	createDisk calls.Method[calls.None, calls.None] = "create"
+	keepLayer  calls.Method[newLayer, calls.None]   = "keep"
+	// openLayer gives one of the job's layers, with its length.
+	openLayer  calls.Method[int, int64]             = "layer"
+	openOutput calls.Method[calls.None, calls.None] = "output"
 	// openTar gives the source as a tar stream, and openMember one file of a folder, with its size.
 	openTar        calls.Method[calls.None, calls.None] = "tar"
 	openMember     calls.Method[string, int64]          = "member"
 	reportProgress calls.Method[Progress, calls.None]   = "progress"
 )
 
-// job is the store's side of a conversion, which it does not trust beyond that one image.
+type foundLayer struct {
+	// Vouched means that the origin that was asked about has sent it before.
+	Stored, Vouched bool
+	Usage           usage
+}
+
+type newLayer struct {
+	layerID
+	Usage usage
+}
+
+// job is the store's side of a conversion. It trusts that to check digests, and for no more.
 type job struct {
 	store    *Store
 	ref      reference
@@ -58,12 +81,17 @@ type job struct {
 	tar      *os.File
 	writeTar func(io.Writer) error
 	folder   *os.Root
+	// The writing of a layer has these.
+	lent   []*os.File
+	output io.Writer
 
 	mu      sync.Mutex // held through each call
-	works   []*workDir
-	id      string // of the last of them
+	chain   []heldLayer
+	work    *workDir // or nil
 	writing errgroup.Group
 	piped   bool
+
+	committed bool
 }
 
 func (s *Store) newJob(ref reference, progress func(Progress)) *job {
@@ -73,42 +101,45 @@ func (s *Store) newJob(ref reference, progress func(Progress)) *job {
 	return &job{store: s, ref: ref, progress: progress}
 }
 
-func (j *job) run(ctx context.Context, o order) (info Info, err error) {
-	s := j.store
+var errUnmade = errors.New("the converter described an image that it had not made")
+
+// run stores the image that a pull or an import brings.
+func (j *job) run(ctx context.Context, o order) (Info, error) {
 	defer j.release()
-	o.Name, o.Limits, o.RetryDelay, o.StallTimeout = j.ref.String(), s.Limits, s.retryDelay, s.stallTimeout
-	if s.Converter != nil {
-		info, err = s.Converter.run(ctx, j.answers(), o)
-	} else {
-		info, err = convert(ctx, j.answers(), o)
-	}
-	// A stream that broke off between two entries reads as whole.
-	if failure := j.writing.Wait(); failure != nil && !errors.Is(failure, unix.EPIPE) {
-		err = failure
-	}
-	switch {
-	case ctx.Err() != nil:
-		return Info{}, ctx.Err()
-	case err != nil:
+	info, err := j.convert(ctx, o)
+	if err != nil {
 		return Info{}, err
-	case len(j.works) == 0 || !validID(info.DiskID) || j.id != "" && j.id != info.DiskID || !validID(strings.TrimPrefix(info.Digest, "sha256:")):
-		return Info{}, errors.New("the converter described an image that it had not made")
 	}
-	info.Name = o.Name
-	return s.commit(ctx, j.works[len(j.works)-1], info)
+	if len(j.chain) == 0 || !validDigest(info.Digest) {
+		return Info{}, errUnmade
+	}
+	return j.commit(ctx, info)
 }
 
-func (j *job) release() {
-	defer j.store.user.Act()()
-	for _, work := range j.works {
-		work.release()
+func (j *job) convert(ctx context.Context, o order) (info Info, err error) {
+	o.Name = j.ref.String()
+	for _, l := range j.chain {
+		o.Below = o.Below.plus(l.usage)
 	}
+	info, err = j.store.carryOut(ctx, j.answers(), o)
+	// A stream that broke off between two entries reads as whole.
+	if failure := j.writing.Wait(); failure != nil && (j.output != nil || !errors.Is(failure, unix.EPIPE)) {
+		err = failure
+	}
+	if ctx.Err() != nil {
+		return Info{}, ctx.Err()
+	}
+	return info, err
 }
 
 func (j *job) answers() calls.Table {
 	table := calls.Table{}
-	handleInTurn(j, table, claimDisk, j.claim)
+	handleInTurn(j, table, findLayer, j.find)
+	handleInTurn(j, table, vouchForLayer, j.vouch)
 	handleInTurn(j, table, createDisk, j.create)
+	handleInTurn(j, table, keepLayer, j.keep)
+	handleInTurn(j, table, openLayer, j.openLayer)
+	handleInTurn(j, table, openOutput, j.openOutput)
 	handleInTurn(j, table, openTar, j.openTar)
 	handleInTurn(j, table, openMember, j.openMember)
 	handleInTurn(j, table, reportProgress, func(_ *calls.Request, p Progress) (calls.None, error) {
@@ -128,34 +159,22 @@ func handleInTurn[In, Out any](j *job, table calls.Table, m calls.Method[In, Out
 
 var errOutOfTurn = errors.New("the converter asked for something out of turn")
 
-func (j *job) claim(r *calls.Request, id string) (stored bool, err error) {
-	// One is for an archive as it came, and one for the image in it.
-	if len(j.works) == 2 || id != "" && !validID(id) {
-		return false, errOutOfTurn
-	}
-	defer j.store.user.Act()()
-	work, err := j.store.claimWork(r.Context, cmp.Or(id, rand.Text()), func() {
-		defer account.Root.Act()()
-		j.progress(Progress{Waiting: true})
-	})
-	if err != nil {
-		return false, err
-	}
-	j.works, j.id = append(j.works, work), id
-	// The link keeps the disk even if its last name is removed before the commit.
-	return id != "" && os.Link(j.store.diskPath(id), work.diskPath()) == nil, nil
-}
-
-func (j *job) create(r *calls.Request, _ calls.None) (none calls.None, err error) {
-	if len(j.works) == 0 {
+func (j *job) openOutput(r *calls.Request, _ calls.None) (none calls.None, err error) {
+	if j.piped || j.output == nil {
 		return none, errOutOfTurn
 	}
-	defer j.store.user.Act()()
-	disk, err := j.works[len(j.works)-1].createDisk()
-	if err == nil {
-		r.Give(disk)
+	j.piped = true
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return none, err
 	}
-	return none, err
+	j.writing.Go(func() error {
+		defer reader.Close()
+		_, err := io.Copy(j.output, reader)
+		return err
+	})
+	r.Give(writer)
+	return none, nil
 }
 
 func (j *job) openTar(r *calls.Request, _ calls.None) (none calls.None, err error) {

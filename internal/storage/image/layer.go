@@ -127,7 +127,7 @@ func (t *tree) put(parent []step, name string, node *erofs.Node) error {
 	if err != nil {
 		return err
 	}
-	old := dir.Children[name]
+	old := t.child(dir, name)
 	if name == "" {
 		old = t.root
 	}
@@ -152,7 +152,7 @@ func (t *tree) linkTarget(target string) (*erofs.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	node := child(last(steps), name)
+	node := t.child(last(steps), name)
 	if node == nil || node.IsDir() {
 		return nil, fmt.Errorf("the hard link's target %.200q is missing or a folder", target)
 	}

@@ -72,15 +72,17 @@ func TestALayerMayBeEmptyOrLackItsEndMarker(t *testing.T) {
 
 func TestWhatALaterLayerRemovesIsNotOnTheDisk(t *testing.T) {
 	s := newStore(t)
-	info := mustImport(t, s, layoutOf(t, layered(
-		tarOf(file("a", "removed"), file("b", "kept"), file("c", "replaced"), file("big", noise(1<<20))),
-		tarOf(file(".wh.a", ""), file("c", ""), file(".wh.big", "")),
+	mustImport(t, s, layoutOf(t, layered(
+		tarOf(file("a", "removed"), file("b", "kept"), file("c", "replaced"), symlink("link", "pointed"),
+			file("d/named", "nested").xattr("user.a", "attribute"), file("d/twin", "linked"), hardLink("twin", "d/twin")),
+		tarOf(file(".wh.a", ""), file("c", ""), file(".wh.d", ""), file(".wh.link", "")),
 	)), "app")
-	disk := must(os.ReadFile(s.diskPath(info.DiskID)))
-	for text, want := range map[string]bool{"removed": false, "replaced": false, "kept": true} {
+	disk := must(os.ReadFile(rawDisk(t, s, "app")))
+	for text, want := range map[string]bool{
+		"removed": false, "replaced": false, "pointed": false, "named": false, "nested": false, "attribute": false, "kept": true, "linked": true,
+	} {
 		require.Equal(t, want, bytes.Contains(disk, []byte(text)), text)
 	}
-	require.Less(t, info.Size, int64(1<<19))
 }
 
 func TestAttributesOfTheBuildHostAreLeftOut(t *testing.T) {

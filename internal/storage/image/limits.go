@@ -26,13 +26,13 @@ type Limits struct {
 
 // Limits that no real image comes near, and so are not settings.
 const (
-	maxLayers     = 1024
-	maxDocument   = 8 << 20 // an index, manifest, config or token
-	maxIndexDepth = 8
-	maxZstdWindow = 128 << 20 // as in zstd's own decoder
-	maxSymlinks   = 40        // followed for one path, as in Linux
-	maxPathSteps  = 4096      // components looked at for one path
-	maxDepth      = 2048      // of folders
+	maxPlannedLayers = 1024
+	maxDocument      = 8 << 20 // an index, manifest, config or token
+	maxIndexDepth    = 8
+	maxZstdWindow    = 128 << 20 // as in zstd's own decoder
+	maxSymlinks      = 40        // followed for one path, as in Linux
+	maxPathSteps     = 4096      // components looked at for one path
+	maxDepth         = 2048      // of folders
 )
 
 func (l Limits) withDefaults() Limits {
@@ -56,6 +56,37 @@ type budget struct {
 	entries, metadata int64
 }
 
+// usage is what one layer adds to a budget. It is stored.
+type usage struct {
+	Stream   int64 `json:"stream"`
+	Content  int64 `json:"content"`
+	Entries  int64 `json:"entries"`
+	Metadata int64 `json:"metadata"`
+}
+
+func (u usage) plus(v usage) usage {
+	return usage{u.Stream + v.Stream, u.Content + v.Content, u.Entries + v.Entries, u.Metadata + v.Metadata}
+}
+
+func (u usage) minus(v usage) usage {
+	return u.plus(usage{-v.Stream, -v.Content, -v.Entries, -v.Metadata})
+}
+
+func (b *budget) used() usage { return usage{b.stream, b.content, b.entries, b.metadata} }
+
+// add counts a layer that is not unpacked again.
+func (b *budget) add(u usage) {
+	sum := b.used().plus(u)
+	b.stream, b.content, b.entries, b.metadata = sum.Stream, sum.Content, sum.Entries, sum.Metadata
+}
+
+func (b *budget) check() error {
+	if err := b.checkUnpacked(max(b.stream, b.content)); err != nil {
+		return err
+	}
+	return b.checkEntries()
+}
+
 func (b *budget) checkSize(n int64) error {
 	if n > b.Size {
 		return fmt.Errorf("the image is %w of %d bytes unpacked; use a smaller image or raise the limit", ErrLimit, b.Size)
@@ -74,6 +105,10 @@ func (b *budget) checkUnpacked(n int64) error {
 func (b *budget) addEntry(metadata int) error {
 	b.entries++
 	b.metadata += int64(metadata)
+	return b.checkEntries()
+}
+
+func (b *budget) checkEntries() error {
 	if b.entries > b.Entries {
 		return fmt.Errorf("the image is %w of %d entries; use a smaller image or raise the limit", ErrLimit, b.Entries)
 	}

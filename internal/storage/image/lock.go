@@ -18,12 +18,11 @@ var errLocked = errors.New("locked by another user of the store")
 // lockPath opens path and locks it with flock(2). It returns fs.ErrNotExist if,
 // by the time it has the lock, path no longer names that file.
 func lockPath(path string, how int) (*os.File, error) {
-	// os.Open would spend five more system calls on trying to poll the file.
-	fd, err := retryEINTR(func() (int, error) { return unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0) })
+	f, err := openFile(path)
 	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		return nil, err
 	}
-	f := os.NewFile(uintptr(fd), path)
+	fd := int(f.Fd())
 	if _, err := retryEINTR(func() (int, error) { return 0, unix.Flock(fd, how) }); err != nil {
 		f.Close()
 		if errors.Is(err, unix.EWOULDBLOCK) {
@@ -41,6 +40,29 @@ func lockPath(path string, how int) (*os.File, error) {
 		return nil, err
 	}
 	return f, nil
+}
+
+// openFile is os.Open, which would spend five more system calls on trying to poll the file.
+func openFile(path string) (*os.File, error) {
+	fd, err := retryEINTR(func() (int, error) { return unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0) })
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// hold keeps a disk in the store, and with it those under it, until unlock.
+func hold(path string) (*os.File, error) { return lockPath(path, unix.LOCK_SH) }
+
+// locked runs change with the store locked, and then deletes what has lost its last user.
+func (s *Store) locked(change func() error) error {
+	lock, err := lockPath(s.dir, unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unlock(lock) }()
+	defer s.collect()
+	return change()
 }
 
 func tryLock(path string) (*os.File, error) { return lockPath(path, unix.LOCK_EX|unix.LOCK_NB) }

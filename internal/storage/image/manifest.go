@@ -46,8 +46,10 @@ type manifest struct {
 
 type configFile struct {
 	platform
-	Config Config `json:"config"`
-	RootFS struct {
+	Author  string    `json:"author,omitempty"`
+	Config  Config    `json:"config"`
+	History []History `json:"history,omitempty"`
+	RootFS  struct {
 		DiffIDs []string `json:"diff_ids"`
 	} `json:"rootfs"`
 }
@@ -61,10 +63,13 @@ type source interface {
 // plan is an image whose config is checked and whose layers are still to be read.
 type plan struct {
 	digest    string
+	author    string
 	config    Config
+	history   []History
 	diffIDs   []string
 	layers    []descriptor
 	openLayer func(ctx context.Context, i int) (io.ReadCloser, error)
+	voucher   voucher // nil unless a registry serves the layers
 }
 
 // check makes d's digest safe to put in a path or a URL.
@@ -142,6 +147,7 @@ func planImage(ctx context.Context, src source, top []byte) (*plan, error) {
 	p := &plan{digest: digestOf(top), layers: m.Layers, openLayer: func(ctx context.Context, i int) (io.ReadCloser, error) {
 		return src.openBlob(ctx, m.Layers[i])
 	}}
+	p.voucher, _ = src.(voucher)
 	return p, p.setConfig(config)
 }
 
@@ -187,12 +193,12 @@ func (p *plan) setConfig(data []byte) error {
 	if err := json.Unmarshal(data, &c); err != nil {
 		return fmt.Errorf("the image's config is not valid: %w", err)
 	}
-	p.config, p.diffIDs = c.Config, c.RootFS.DiffIDs
+	p.author, p.config, p.history, p.diffIDs = c.Author, c.Config, c.History, c.RootFS.DiffIDs
 	switch {
 	case !c.runsHere():
 		return wrongPlatform(c.String())
-	case len(p.layers) > maxLayers:
-		return fmt.Errorf("the image is %w of %d layers; squash it", ErrLimit, maxLayers)
+	case len(p.layers) > maxPlannedLayers:
+		return fmt.Errorf("the image is %w of %d layers; squash it", ErrLimit, maxPlannedLayers)
 	case len(p.layers) != len(p.diffIDs):
 		return fmt.Errorf("the manifest lists %d layers and the config %d", len(p.layers), len(p.diffIDs))
 	case slices.ContainsFunc(p.diffIDs, func(id string) bool { return !validDigest(id) }):

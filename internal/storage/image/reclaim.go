@@ -15,7 +15,7 @@ import (
 // takes more than listing that folder.
 const (
 	workSuffix  = ".work"  // a folder, locked by the conversion that fills it
-	doubtSuffix = ".doubt" // says that the disk with this ID may have no name
+	doubtSuffix = ".check" // says that the layer with this ID may have no user
 )
 
 // workDir is a locked folder for the files of one conversion.
@@ -82,7 +82,7 @@ func (s *Store) reclaim(leftovers []fs.DirEntry) {
 	doubts := false
 	for _, e := range leftovers {
 		path := filepath.Join(s.dir, tmpDir, e.Name())
-		doubts = doubts || strings.HasSuffix(path, doubtSuffix)
+		doubts = doubts || !strings.HasSuffix(path, workSuffix)
 		if strings.HasSuffix(path, workSuffix) {
 			if lock, err := tryLock(path); err == nil {
 				(&workDir{path, lock}).release()
@@ -98,60 +98,79 @@ func (s *Store) reclaim(leftovers []fs.DirEntry) {
 	}
 }
 
-// doubt durably notes that a disk may be left with no name. The store is locked.
-func (s *Store) doubt(id string) error {
+// Collect deletes the layers that have lost their last name, and since then their last holder. Each
+// change to the store does so too. What it cannot do is left for the next.
+func (s *Store) Collect() {
+	defer s.user.Act()()
+	_ = s.locked(func() error { return nil })
+}
+
+// doubt durably notes that a layer may be left with no user. The store is locked.
+func (s *Store) doubt(id string) error { return s.note(id + doubtSuffix) }
+
+func (s *Store) note(names ...string) error {
 	tmp := filepath.Join(s.dir, tmpDir)
-	if err := os.WriteFile(filepath.Join(tmp, id+doubtSuffix), nil, 0o600); err != nil {
-		return err
+	for _, name := range names {
+		if err := os.WriteFile(filepath.Join(tmp, name), nil, 0o600); err != nil {
+			return err
+		}
 	}
 	return wholefile.SyncFolder(tmp)
+}
+
+// doubtAll follows the loss of a record or a note, which could have stood on anything.
+func (s *Store) doubtAll() error {
+	var names []string
+	for dir, suffix := range map[string]string{layersDir: doubtSuffix, flatDir: flatDoubtSuffix} {
+		entries, err := os.ReadDir(filepath.Join(s.dir, dir))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		for _, e := range entries {
+			names = append(names, strings.TrimSuffix(e.Name(), flatSuffix)+suffix)
+		}
+	}
+	return s.note(names...)
 }
 
 // doubtDiskOf comes before a record is replaced or removed. The store is locked.
 func (s *Store) doubtDiskOf(recordPath string) error {
 	info, err := readRecord(recordPath)
 	switch {
+	case err == nil && info.flat:
+		return s.note(info.DiskID + flatDoubtSuffix)
 	case err == nil:
 		return s.doubt(info.DiskID)
 	case errors.Is(err, fs.ErrNotExist):
 		return nil
-	case !errors.Is(err, errDamagedRecord):
-		return err
-	}
-	// It could have named any disk.
-	disks, err := os.ReadDir(filepath.Join(s.dir, disksDir))
-	for _, e := range disks {
-		err = errors.Join(err, s.doubt(strings.TrimSuffix(e.Name(), diskSuffix)))
+	case errors.Is(err, errDamagedRecord):
+		return s.doubtAll()
 	}
 	return err
 }
 
-// collect deletes the doubted disks that have no name and no user. A doubt that
-// cannot be settled yet stays for the next time. The store is locked.
+// collect deletes the doubted layers that have no user and no holder, from the top down. A doubt
+// that cannot be settled yet stays for the next time. The store is locked.
 func (s *Store) collect() {
-	entries, _ := os.ReadDir(filepath.Join(s.dir, tmpDir))
-	for _, e := range entries {
-		if id, ok := strings.CutSuffix(e.Name(), doubtSuffix); ok && s.settle(id) == nil {
-			_ = os.Remove(filepath.Join(s.dir, tmpDir, e.Name()))
+	tmp := filepath.Join(s.dir, tmpDir)
+	stuck := map[string]bool{}
+	for again := true; again; {
+		again = false
+		entries, _ := os.ReadDir(tmp)
+		for _, e := range entries {
+			name, suffix := e.Name(), filepath.Ext(e.Name())
+			id := strings.TrimSuffix(name, suffix)
+			settle := s.settle
+			if suffix == flatDoubtSuffix {
+				settle = s.settleFlat
+			} else if suffix != doubtSuffix {
+				continue
+			}
+			if stuck[name] || !validID(id) {
+				continue
+			}
+			stuck[name] = settle(id) != nil || os.Remove(filepath.Join(tmp, name)) != nil
+			again = again || !stuck[name]
 		}
 	}
-}
-
-func (s *Store) settle(id string) error {
-	if names, err := s.countNames(id); err != nil || names > 0 {
-		return err
-	}
-	disk, err := tryLock(s.diskPath(id))
-	if err == nil {
-		// If a crash came between a record's removal and its sync, a power cut
-		// could still bring that record back.
-		if err = wholefile.SyncFolder(filepath.Join(s.dir, namesDir)); err == nil {
-			err = os.Remove(disk.Name())
-		}
-		_ = unlock(disk)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return wholefile.SyncFolder(filepath.Join(s.dir, disksDir))
 }

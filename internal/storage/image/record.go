@@ -7,16 +7,20 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-const recordVersion = 1
+const recordVersion = 2
+
+// internalMark starts the file names of internal records, and ends each tag in them.
+const internalMark = "_"
 
 var errDamagedRecord = errors.New("damaged image record")
 
-// record is the file that gives a disk a name and a config.
+// record is the file that gives layers a name and a config.
 type record struct {
 	Version int `json:"version"`
 	Info
@@ -24,7 +28,25 @@ type record struct {
 
 // recordPath hashes the name, which can be too long for a file's.
 func (s *Store) recordPath(name string) string {
-	return filepath.Join(s.dir, namesDir, strings.TrimPrefix(digestOf([]byte(name)), "sha256:")+".json")
+	return filepath.Join(s.dir, namesDir, recordGroup(name)+hashID(name)+".json")
+}
+
+// recordGroup starts the file name of every record whose name starts with prefix. It tags the first
+// two folders of an internal name, so that listing some need not read all.
+func recordGroup(prefix string) string {
+	rest, internal := strings.CutPrefix(prefix, InternalPrefix)
+	if !internal {
+		return ""
+	}
+	group, parts := internalMark, strings.SplitN(rest, "/", 3)
+	for _, folder := range parts[:len(parts)-1] {
+		group += hashID(folder)[:8] + internalMark
+	}
+	return group
+}
+
+func newerError(path string, found, known int) error {
+	return fmt.Errorf("%w: %s has version %d and this Bulkhead reads up to %d; upgrade Bulkhead", ErrVersion, path, found, known)
 }
 
 func readRecord(path string) (Info, error) {
@@ -36,13 +58,20 @@ func readRecord(path string) (Info, error) {
 	// Unmarshal fills in the version even if another field has changed its type.
 	err = json.Unmarshal(data, &r)
 	if r.Version > recordVersion {
-		return Info{}, fmt.Errorf("%w: %s has version %d and this Bulkhead reads up to %d; upgrade Bulkhead",
-			ErrVersion, path, r.Version, recordVersion)
+		return Info{}, newerError(path, r.Version, recordVersion)
 	}
-	if err != nil || r.Version < 1 || !validID(r.DiskID) {
+	if r.Version == 1 {
+		r.flat, r.Layers, r.History = true, []Layer{{r.DiskID, r.Size}}, []History{{}}
+	}
+	if err != nil || r.Version < 1 || !r.hasLayers() {
 		return Info{}, fmt.Errorf("%w %s; remove the image, or pull or import it again", errDamagedRecord, path)
 	}
 	return r.Info, nil
+}
+
+func (r *record) hasLayers() bool {
+	return len(r.Layers) > 0 && len(r.Layers) <= MaxLayers && r.Layers[len(r.Layers)-1].ID == r.DiskID &&
+		!slices.ContainsFunc(r.Layers, func(l Layer) bool { return !validID(l.ID) })
 }
 
 // readSmallFile is os.ReadFile in three system calls rather than ten.
@@ -64,21 +93,25 @@ func readSmallFile(path string) ([]byte, error) {
 	}
 }
 
-func writeRecord(path string, info Info) error {
+func writeJSON(path string, body any) error {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	return errors.Join(json.NewEncoder(f).Encode(record{recordVersion, info}), f.Sync(), f.Close())
+	return errors.Join(json.NewEncoder(f).Encode(body), f.Sync(), f.Close())
 }
 
-// records returns the records that can be read, and an error for each other one.
-func (s *Store) records() (infos []Info, errs []error) {
+// records reads the files that are wanted. It returns the records that can be read, and an error
+// for each other one.
+func (s *Store) records(wanted func(file string) bool) (infos []Info, errs []error) {
 	entries, err := os.ReadDir(filepath.Join(s.dir, namesDir))
 	if err != nil {
 		return nil, []error{err}
 	}
 	for _, e := range entries {
+		if !wanted(e.Name()) {
+			continue
+		}
 		info, err := readRecord(filepath.Join(s.dir, namesDir, e.Name()))
 		if err == nil {
 			infos = append(infos, info)
@@ -87,22 +120,4 @@ func (s *Store) records() (infos []Info, errs []error) {
 		}
 	}
 	return infos, errs
-}
-
-// countNames says how many names a disk has. A damaged record counts for nothing,
-// but one that a newer Bulkhead could read makes the answer unknown.
-func (s *Store) countNames(id string) (int, error) {
-	infos, errs := s.records()
-	for _, err := range errs {
-		if !errors.Is(err, errDamagedRecord) {
-			return 0, err
-		}
-	}
-	count := 0
-	for _, info := range infos {
-		if info.DiskID == id {
-			count++
-		}
-	}
-	return count, nil
 }

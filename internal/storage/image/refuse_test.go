@@ -107,7 +107,7 @@ func badImages() map[string]badImage {
 			build: holding(symlink("l", strings.Repeat("a/", 2000)), file("l/"+strings.Repeat("a/", 100)+"x", "")), is: ErrLimit,
 		},
 		"too many layers": {
-			build: from(recipe{layers: slices.Repeat([][]byte{nil}, maxLayers+1), compress: uncompressed}), is: ErrLimit,
+			build: from(recipe{layers: slices.Repeat([][]byte{nil}, maxPlannedLayers+1), compress: uncompressed}), is: ErrLimit,
 		},
 		"too deep an index": {build: func(b blobs) descriptor {
 			d := holding()(b)

@@ -9,28 +9,26 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
 const (
-	namesDir = "names"
-	disksDir = "disks"
-	tmpDir   = "tmp"
-
-	diskSuffix = ".erofs"
+	namesDir  = "names"
+	layersDir = "layers"
+	tmpDir    = "tmp"
 )
 
 // Store is a folder of images. It holds nothing open, and is safe for concurrent use.
 type Store struct {
 	// Limits applies to pulls and imports. Set it before the first one.
 	Limits Limits
+	// Registries holds the mirrors.
+	Registries Registries
 	// Converter, if set, converts in another process.
 	Converter *Converter
 	// Login finds the credentials for a repository. The default is [login.Find].
@@ -68,7 +66,7 @@ func Open(dir string, user *account.User) (*Store, error) {
 // create makes tmp last, since Open takes it as the sign of a whole store. The
 // folders become durable with the first commit.
 func (s *Store) create() error {
-	for _, sub := range []string{namesDir, disksDir, tmpDir} {
+	for _, sub := range []string{namesDir, layersDir, tmpDir} {
 		if err := os.MkdirAll(filepath.Join(s.dir, sub), 0o700); err != nil {
 			return err
 		}
@@ -76,144 +74,179 @@ func (s *Store) create() error {
 	return nil
 }
 
-func (s *Store) diskPath(id string) string { return filepath.Join(s.dir, disksDir, id+diskSuffix) }
+// Stat describes a stored image, and opens none of its layers.
+func (s *Store) Stat(name string) (Info, error) {
+	defer s.user.Act()()
+	ref, err := parseReference(name)
+	if err != nil {
+		return Info{}, err
+	}
+	info, err := readRecord(s.recordPath(ref.String()))
+	if errors.Is(err, fs.ErrNotExist) {
+		return Info{}, notStored(ref.String())
+	}
+	return info, err
+}
+
+func notStored(name string) error {
+	return fmt.Errorf("%w: %s; pull or import it first", ErrNotFound, name)
+}
 
 // Acquire opens a stored image, with no use of the network. It returns
 // [ErrNotFound] if the image has yet to be pulled.
 func (s *Store) Acquire(name string) (*Image, error) {
 	defer s.user.Act()()
-	ref, err := parseReference(name)
-	if err != nil {
-		return nil, err
-	}
 	var missing Info
 	for {
-		info, err := readRecord(s.recordPath(ref.String()))
-		if errors.Is(err, fs.ErrNotExist) || err == nil && info.DiskID == missing.DiskID && info.Added.Equal(missing.Added) {
-			return nil, fmt.Errorf("%w: %s; pull or import it first", ErrNotFound, ref)
-		}
+		info, err := s.Stat(name)
 		if err != nil {
 			return nil, err
 		}
-		path := s.diskPath(info.DiskID)
-		disk, err := lockPath(path, unix.LOCK_SH)
-		if err == nil {
-			return &Image{Info: info, Disk: disk, Path: path}, nil
+		if info.DiskID == missing.DiskID && info.Added.Equal(missing.Added) {
+			return nil, notStored(info.Name)
 		}
+		img, err := s.openLayers(info)
 		if !errors.Is(err, fs.ErrNotExist) {
-			return nil, err
+			return img, err
 		}
 		// The name has just been removed or moved, unless the same record is
-		// there again: then someone deleted the disk, and a pull will mend it.
+		// there again: then someone deleted a layer, and a pull will mend it.
 		missing = info
 	}
 }
 
-// List returns the images in order of name. If some records cannot be read, it
+func (s *Store) topPath(info Info) string {
+	if info.flat {
+		return s.flatPath(info.DiskID)
+	}
+	return s.diskPath(info.DiskID)
+}
+
+func (s *Store) openLayers(info Info) (*Image, error) {
+	top, err := hold(s.topPath(info))
+	if err != nil {
+		return nil, err
+	}
+	var files []*os.File
+	for _, l := range info.Layers[:len(info.Layers)-1] {
+		f, err := openFile(s.diskPath(l.ID))
+		if err != nil {
+			calls.CloseAll(files)
+			_ = unlock(top)
+			return nil, err
+		}
+		files = append(files, f)
+	}
+	files = append(files, top)
+	return &Image{Info: info, Disk: files[0], Deltas: files[1:]}, nil
+}
+
+// List returns all the images in order of name. If some records cannot be read, it
 // returns the others along with the error.
-func (s *Store) List() ([]Info, error) {
+func (s *Store) List() ([]Info, error) { return s.ListPrefix("") }
+
+// ListVisible is List without the internal names.
+func (s *Store) ListVisible() ([]Info, error) {
+	return s.list(func(file string) bool { return !strings.HasPrefix(file, internalMark) })
+}
+
+// ListPrefix is List of the names that start with prefix. For an internal prefix of up to two
+// whole folders, it reads no other record.
+func (s *Store) ListPrefix(prefix string) ([]Info, error) {
+	group := recordGroup(prefix)
+	infos, err := s.list(func(file string) bool { return strings.HasPrefix(file, group) })
+	return slices.DeleteFunc(infos, func(info Info) bool { return !strings.HasPrefix(info.Name, prefix) }), err
+}
+
+func (s *Store) list(wanted func(file string) bool) ([]Info, error) {
 	defer s.user.Act()()
-	infos, errs := s.records()
+	infos, errs := s.records(wanted)
 	slices.SortFunc(infos, func(a, b Info) int { return strings.Compare(a.Name, b.Name) })
 	return infos, errors.Join(errs...)
 }
 
-// Remove removes a name, and with a disk's last name the disk. It returns
-// [ErrInUse] rather than remove a disk that is acquired.
-func (s *Store) Remove(name string) error {
+// Remove removes a name, and the layers that nothing else stands on. It returns
+// [ErrInUse] rather than take the last user from a disk that is acquired.
+func (s *Store) Remove(name string) error { return s.remove(name, s.checkUnused) }
+
+// Forget is Remove, also of an image that is acquired. Its layers then stay until the first
+// [Store.Collect] after it is closed.
+func (s *Store) Forget(name string) error {
+	return s.remove(name, func(Info) error { return nil })
+}
+
+func (s *Store) remove(name string, check func(Info) error) error {
 	defer s.user.Act()()
 	ref, err := parseReference(name)
 	if err != nil {
 		return err
 	}
-	lock, err := lockPath(s.dir, unix.LOCK_EX)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unlock(lock) }()
-	defer s.collect()
-
 	path := s.recordPath(ref.String())
-	info, err := readRecord(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%w: %s", ErrNotFound, ref)
-	}
-	if err == nil {
-		names, err := s.countNames(info.DiskID)
-		if err != nil {
-			return err
+	return s.locked(func() error {
+		info, err := readRecord(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("%w: %s", ErrNotFound, ref)
 		}
-		if names == 1 {
-			disk, err := tryLock(s.diskPath(info.DiskID))
-			switch {
-			case err == nil:
-				defer func() { _ = unlock(disk) }()
-				return s.removeRecord(path, disk.Name())
-			case errors.Is(err, errLocked):
-				return fmt.Errorf("%w: %s; remove the sandboxes that run it first", ErrInUse, ref)
-			case !errors.Is(err, fs.ErrNotExist):
+		if err == nil {
+			if err := check(info); err != nil {
 				return err
 			}
 		}
-	}
-	return s.removeRecord(path, "")
+		return s.changeRecord(path, func() error { return os.Remove(path) })
+	})
 }
 
-// removeRecord removes the record and then, unless it is empty, diskPath.
-func (s *Store) removeRecord(path, diskPath string) error {
-	if err := s.doubtDiskOf(path); err != nil {
+func (s *Store) checkUnused(info Info) (err error) {
+	var stays bool
+	if !info.flat {
+		stays, err = s.hasUser(info.DiskID, nameMark+filepath.Base(s.recordPath(info.Name)))
+	} else if stays = s.isLayer(info.DiskID); !stays {
+		stays, err = s.flatHasUser(info.DiskID, info.Name)
+	}
+	if stays || err != nil {
 		return err
 	}
-	if err := os.Remove(path); err != nil {
-		return err
+	disk, err := tryLock(s.topPath(info))
+	switch {
+	case err == nil:
+		return unlock(disk)
+	case errors.Is(err, errLocked):
+		return fmt.Errorf("%w: %s; remove the sandboxes that run it first", ErrInUse, info.Name)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
 	}
-	if err := wholefile.SyncFolder(filepath.Dir(path)); err != nil || diskPath == "" {
-		return err
-	}
-	return os.Remove(diskPath)
+	return err
 }
 
-// commit moves the synced disk in work into the store and points info.Name at it.
-// The image exists once its record is renamed into place.
-func (s *Store) commit(ctx context.Context, work *workDir, info Info) (Info, error) {
-	defer s.user.Act()()
-	stat, err := os.Stat(work.diskPath())
-	if err != nil {
-		return Info{}, err
-	}
-	info.Size = stat.Sys().(*syscall.Stat_t).Blocks * 512
-	info.Added = time.Now().UTC()
-	draft := filepath.Join(work.path, "record")
-	if err := writeRecord(draft, info); err != nil {
-		return Info{}, err
-	}
-	lock, err := lockPath(s.dir, unix.LOCK_EX)
-	if err != nil {
-		return Info{}, err
-	}
-	defer func() { _ = unlock(lock) }()
-	defer s.collect()
-
-	path := s.recordPath(info.Name)
-	for _, step := range []func() error{
-		ctx.Err,
-		func() error { return errors.Join(wholefile.SyncFolder(filepath.Dir(s.dir)), lock.Sync()) },
+// changeRecord has change replace or remove a record, durably. The store is locked.
+func (s *Store) changeRecord(path string, change func() error) error {
+	old, unknown := readRecord(path)
+	err := inTurn(
 		func() error { return s.doubtDiskOf(path) },
-		func() error { return s.doubt(info.DiskID) },
-		func() error {
-			// A disk that is already there has the same bytes, and may be locked.
-			if err := os.Link(work.diskPath(), s.diskPath(info.DiskID)); !errors.Is(err, fs.ErrExist) {
-				return err
-			}
-			return nil
-		},
-		func() error { return wholefile.SyncFolder(filepath.Join(s.dir, disksDir)) },
-		func() error { return os.Rename(draft, path) },
+		change,
 		func() error { return wholefile.SyncFolder(filepath.Dir(path)) },
-	} {
-		if err := step(); err != nil {
-			return Info{}, err
-		}
+	)
+	if err != nil || unknown != nil || old.flat {
+		return err
 	}
-	return info, nil
+	mark := nameMark + filepath.Base(path)
+	if used, err := s.isTrue(old.DiskID, mark); err == nil && !used {
+		_ = os.Remove(s.layerPath(old.DiskID, mark)) // or else hasUser does
+	}
+	return nil
+}
+
+// commit points info.Name at its layers, which the caller holds. The image exists once the
+// synced record at draft is renamed into place.
+func (s *Store) commit(ctx context.Context, draft string, info Info) error {
+	path := s.recordPath(info.Name)
+	return s.locked(func() error {
+		return inTurn(
+			ctx.Err,
+			func() error { return wholefile.SyncFolder(filepath.Dir(s.dir)) },
+			func() error { return wholefile.SyncFolder(s.dir) },
+			func() error { return s.markDurably(info.DiskID, nameMark+filepath.Base(path)) },
+			func() error { return s.changeRecord(path, func() error { return os.Rename(draft, path) }) },
+		)
+	})
 }

@@ -55,7 +55,7 @@ func TestAReplacedDiskStaysWhileItIsInUse(t *testing.T) {
 	mustImport(t, s, version(t, "3"), "app")
 	require.Equal(t, map[string]string{"v": "3"}, contents(t, s, "app"))
 	openStore(t, s.dir)
-	require.FileExists(t, old.Path)
+	require.FileExists(t, old.Disk.Name())
 	require.NoError(t, old.Close())
 	requireHolds(t, openStore(t, s.dir), 1, 1)
 }
@@ -98,15 +98,17 @@ func TestADamagedRecordHarmsNoOtherImage(t *testing.T) {
 func TestANewerRecordIsLeftAlone(t *testing.T) {
 	s := newStore(t)
 	info := mustImport(t, s, version(t, "1"), "old")
-	newer := []byte(`{"version":2,"disk":["` + info.DiskID + `"]}`)
+	newer := []byte(`{"version":3,"disk":["` + info.DiskID + `"]}`)
+	mustImport(t, s, version(t, "1"), "new")
 	require.NoError(t, os.WriteFile(s.recordPath("new:latest"), newer, 0o600))
 	_, acquireErr := s.Acquire("new")
 	_, importErr := s.Import(t.Context(), version(t, "2"), "new", nil)
-	for _, err := range []error{acquireErr, importErr, s.Remove("new"), s.Remove("old")} {
+	for _, err := range []error{acquireErr, importErr, s.Remove("new")} {
 		require.ErrorIs(t, err, ErrVersion)
 	}
+	require.ErrorIs(t, s.Remove("old"), ErrVersion)
 	require.Equal(t, newer, must(os.ReadFile(s.recordPath("new:latest"))))
-	requireHolds(t, s, 2, 1)
+	require.FileExists(t, s.diskPath(info.DiskID))
 }
 
 func TestALargeConfigIsKeptWhole(t *testing.T) {
@@ -133,7 +135,7 @@ func TestRacingUsersLeaveTheStoreWhole(t *testing.T) {
 				if err := s.Remove(name); err != nil {
 					assert.Regexp(t, "in use|not found", err)
 				}
-				assert.FileExists(t, img.Path)
+				assert.FileExists(t, img.Disk.Name())
 				assert.True(t, bytes.Contains(must(io.ReadAll(img.Disk)), []byte("content ")))
 				assert.NoError(t, img.Close())
 			}
@@ -165,14 +167,33 @@ func TestAFormatOneStoreStillWorks(t *testing.T) {
 	require.Positive(t, infos[0].Size)
 	require.Equal(t, map[string]string{"bin/app": "app\n", "bin/twin": "app\n", "link": "-> bin/app"}, contents(t, s, infos[0].Name))
 	require.NoError(t, s.Remove(infos[0].Name))
-	requireHolds(t, s, 0, 0)
+	require.Empty(t, must(os.ReadDir(filepath.Join(dir, flatDir))))
 }
 
-// Snapshots rely on an ID standing for the same bytes everywhere. If this fails,
+// Boot caches and deltas rely on an ID standing for the same bytes everywhere. If this fails,
 // raise converterVersion and add a fixture.
-func TestADiskIDKeepsItsBytes(t *testing.T) {
-	s := newStore(t)
-	id := mustImport(t, s, formatOne+"/image.tar.gz", "app").DiskID
-	want := must(os.ReadFile(filepath.Join(formatOne, "store", disksDir, id+diskSuffix)))
-	require.Equal(t, digestOf(want), digestOf(must(os.ReadFile(s.diskPath(id)))))
+func TestALayersIDKeepsItsBytes(t *testing.T) {
+	s, fixture := newStore(t), openFixture(t, formatTwo)
+	info := mustImport(t, s, formatOne+"/image.tar.gz", "app")
+	require.Len(t, info.Layers, 2)
+	for _, l := range info.Layers {
+		require.Equal(t, digestOf(must(os.ReadFile(fixture.diskPath(l.ID)))), digestOf(must(os.ReadFile(s.diskPath(l.ID)))))
+	}
+}
+
+// testdata/format-2/store is what format 2 made of the same image. It may never change.
+const formatTwo = "testdata/format-2"
+
+func openFixture(t *testing.T, fixture string) *Store {
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, os.DirFS(fixture+"/store")))
+	return openStore(t, dir)
+}
+
+func TestAFormatTwoStoreStillWorks(t *testing.T) {
+	s, name := openFixture(t, formatTwo), "registry.example.com/app:1"
+	require.Equal(t, testConfig, must(s.Stat(name)).Config)
+	require.Equal(t, map[string]string{"bin/app": "app\n", "bin/twin": "app\n", "link": "-> bin/app"}, contents(t, s, name))
+	require.NoError(t, s.Remove(name))
+	requireHolds(t, s, 0, 0)
 }

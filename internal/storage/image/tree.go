@@ -10,7 +10,8 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/storage/erofs"
 )
 
-// tree is an image's file system, in memory but for the files' data.
+// tree is an image's file system, in memory but for the files' data and the stored folders
+// that nothing has looked into.
 type tree struct {
 	root   *erofs.Node
 	disk   *erofs.Writer
@@ -56,7 +57,7 @@ func (t *tree) resolve(path string) ([]step, error) {
 			steps = steps[:max(len(steps)-1, 1)]
 			continue
 		}
-		node := child(last(steps), name)
+		node := t.child(last(steps), name)
 		if node == nil || !node.IsSymlink() {
 			steps = append(steps, step{name, node})
 			continue
@@ -75,10 +76,11 @@ func (t *tree) resolve(path string) ([]step, error) {
 
 func last(steps []step) *erofs.Node { return steps[len(steps)-1].node }
 
-func child(dir *erofs.Node, name string) *erofs.Node {
+func (t *tree) child(dir *erofs.Node, name string) *erofs.Node {
 	if dir == nil {
 		return nil
 	}
+	t.disk.Open(dir)
 	return dir.Children[name]
 }
 
@@ -105,6 +107,7 @@ func (t *tree) makeDirs(steps []step) (*erofs.Node, error) {
 
 // link lists node in dir as a part of this layer, in place of what was there.
 func (t *tree) link(dir *erofs.Node, name string, node *erofs.Node) error {
+	t.disk.Open(dir)
 	if _, ok := t.fresh[dirent{dir, name}]; ok && dir.Children[name] == node {
 		return nil
 	}
@@ -123,6 +126,7 @@ func (t *tree) link(dir *erofs.Node, name string, node *erofs.Node) error {
 
 // hide removes what lower layers put at or under name.
 func (t *tree) hide(dir *erofs.Node, name string) {
+	t.disk.Open(dir)
 	if _, ok := t.fresh[dirent{dir, name}]; !ok {
 		delete(dir.Children, name)
 	} else if node := dir.Children[name]; node.IsDir() {
@@ -136,6 +140,7 @@ func (t *tree) hideChildren(dir *erofs.Node) {
 		return
 	}
 	t.pruned[dir] = struct{}{}
+	t.disk.Open(dir)
 	for name := range dir.Children {
 		t.hide(dir, name)
 	}
