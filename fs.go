@@ -133,7 +133,7 @@ func (f *FS) ReadDir(name string) (entries []fs.DirEntry, err error) {
 			if r.Entry == nil {
 				return nil, 0, false
 			}
-			return &fileInfo{r.Entry}, len(r.Entry.Name) + len(r.Entry.Target), true
+			return &fileInfo{r.Entry}, len(r.Entry.Name) + len(r.Entry.Target) + r.Entry.Bytes(), true
 		})
 		// Callers join these to paths of their own.
 		if slices.ContainsFunc(entries, func(e fs.DirEntry) bool {

@@ -26,6 +26,9 @@ func (i *fileInfo) ModTime() time.Time         { return time.Unix(i.entry.Second
 func (i *fileInfo) Sys() any                   { return FileOwner{i.entry.UID, i.entry.GID} }
 func (i *fileInfo) Info() (fs.FileInfo, error) { return i, nil }
 
+// Details is for the daemon, which alone asks for them.
+func (i *fileInfo) Details() *protocol.Details { return &i.entry.Details }
+
 // file streams a guest's file. A seek starts the stream again.
 type file struct {
 	fsys   *FS

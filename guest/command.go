@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-vm/bulkhead/guest/e2b"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/sysmon"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
@@ -31,7 +32,7 @@ type launch struct {
 	ours, theirs          undo.Stack
 }
 
-func prepare(c *protocol.Command, null *os.File) (_ *launch, err error) {
+func prepare(c *protocol.Command, login bool, null *os.File) (_ *launch, err error) {
 	if c == nil || len(c.Args) == 0 {
 		return nil, errors.New("no command")
 	}
@@ -49,6 +50,9 @@ func prepare(c *protocol.Command, null *os.File) (_ *launch, err error) {
 		return nil, fmt.Errorf("working folder %q: %w", l.attr.Dir, err)
 	}
 	l.attr.Env = environment(c, u)
+	if login {
+		l.attr.Env = withLogin(l.attr.Env, u)
+	}
 	if l.program, err = findProgram(l.args[0], l.attr.Dir, getenv(l.attr.Env, "PATH")); err != nil {
 		return nil, err
 	}
@@ -88,6 +92,17 @@ func environment(c *protocol.Command, u user) (env []string) {
 		}
 	}
 	slices.Reverse(env)
+	return env
+}
+
+// withLogin adds what a login would, unless env has it.
+func withLogin(env []string, u user) []string {
+	for _, added := range [][2]string{{"USER", u.name}, {"LOGNAME", u.name}, {e2b.PathVariable, getenv(env, "PATH")}} {
+		prefix := added[0] + "="
+		if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, prefix) }) {
+			env = append(env, prefix+added[1])
+		}
+	}
 	return env
 }
 

@@ -59,7 +59,7 @@ func (t *processes) runHooks() error {
 }
 
 func (t *processes) runHook(name string) error {
-	p, err := t.start(&protocol.Command{Args: []protocol.Text{protocol.Text(name)}})
+	p, err := t.start(&protocol.Command{Args: []protocol.Text{protocol.Text(name)}}, protocol.Options{})
 	if err != nil {
 		return err
 	}

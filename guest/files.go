@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"github.com/bulkhead-vm/bulkhead/guest/e2b"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/guest/tree"
 )
@@ -21,11 +22,11 @@ func serveFiles(conn *protocol.Conn, r *protocol.Request) (*protocol.Entry, erro
 	path := string(r.Path)
 	switch r.Op {
 	case protocol.OpStat:
-		return describe(path, os.Stat)
+		return describe(path, os.Stat, r)
 	case protocol.OpLstat:
-		return describe(path, os.Lstat)
+		return describe(path, os.Lstat, r)
 	case protocol.OpList:
-		return nil, list(conn, path)
+		return nil, list(conn, path, r)
 	case protocol.OpRead:
 		return nil, read(conn, path, r.Offset)
 	case protocol.OpRename:
@@ -39,6 +40,8 @@ func serveFiles(conn *protocol.Conn, r *protocol.Request) (*protocol.Entry, erro
 		return nil, watch(conn, path, r.All)
 	case protocol.OpPack:
 		return nil, tree.Pack(conn, path)
+	case protocol.OpPrepare:
+		return nil, e2b.Own().Prepare()
 	}
 
 	u, err := lookUpUser(string(r.User))
@@ -47,6 +50,9 @@ func serveFiles(conn *protocol.Conn, r *protocol.Request) (*protocol.Entry, erro
 	}
 	switch r.Op {
 	case protocol.OpWrite:
+		if r.Options.InPlace {
+			return nil, writeInPlace(path, conn.Body(), r, u)
+		}
 		return nil, write(path, conn.Body(), r.Mode, u)
 	case protocol.OpMkdir:
 		return nil, mkdir(path, r.Mode, r.All, u)
@@ -58,15 +64,19 @@ func serveFiles(conn *protocol.Conn, r *protocol.Request) (*protocol.Entry, erro
 	return nil, fmt.Errorf("request %q: %w", r.Op, syscall.ENOSYS)
 }
 
-func describe(path string, stat func(string) (fs.FileInfo, error)) (*protocol.Entry, error) {
+func describe(path string, stat func(string) (fs.FileInfo, error), r *protocol.Request) (*protocol.Entry, error) {
 	info, err := stat(path)
 	if err != nil {
 		return nil, err
 	}
-	return tree.Describe(info.Name(), path, info)
+	entry, err := tree.Describe(info.Name(), path, info)
+	if prefix := r.Options.AttributePrefix; err == nil && prefix != "" {
+		addDetails(entry, path, prefix)
+	}
+	return entry, err
 }
 
-func list(conn *protocol.Conn, path string) error {
+func list(conn *protocol.Conn, path string, r *protocol.Request) error {
 	folder, err := os.OpenFile(path, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {
 		return err
@@ -79,7 +89,7 @@ func list(conn *protocol.Conn, path string) error {
 		}
 		for i := 0; err == nil && i < len(names); i++ {
 			var entry *protocol.Entry
-			if entry, err = describe(path+"/"+names[i], os.Lstat); err == nil {
+			if entry, err = describe(path+"/"+names[i], os.Lstat, r); err == nil {
 				err = conn.Send(protocol.Reply{Entry: entry})
 			} else if errors.Is(err, fs.ErrNotExist) {
 				err = nil
@@ -118,10 +128,8 @@ func write(path string, content io.Reader, mode fs.FileMode, u user) error {
 		path = target
 	}
 	// The rename would replace a device or a FIFO.
-	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		return syscall.EISDIR
-	} else if err == nil && !info.Mode().IsRegular() {
-		return syscall.EINVAL
+	if err := checkWritable(path); err != nil {
+		return err
 	}
 	f, err := os.CreateTemp(filepath.Dir(path), ".bulkhead-")
 	if err != nil {

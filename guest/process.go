@@ -35,6 +35,8 @@ type process struct {
 	mu    sync.Mutex
 	group *group // until it has ended
 	exit  *protocol.Exit
+	// patient is set while its exit is to wait for its pipes to close.
+	patient bool
 }
 
 func newProcess(c *protocol.Command, l *launch) *process {
@@ -72,16 +74,41 @@ func (p *process) pump() {
 
 // drain returns once all that the ended command wrote has been passed on.
 func (p *process) drain() {
+	p.mu.Lock()
 	close(p.ended)
-	deadline := time.Now().Add(grace)
-	// These fail only for a stream that is absent or has ended.
-	_, _ = p.stdout.SetReadDeadline(deadline), p.stderr.SetReadDeadline(deadline)
+	if !p.patient {
+		p.startGrace()
+	}
+	p.mu.Unlock()
 	if p.terminal {
 		_ = p.stdin.SetWriteDeadline(time.Now())
 	} else {
 		_ = p.stdin.Close()
 	}
 	p.pumps.Wait()
+}
+
+func (p *process) startGrace() {
+	deadline := time.Now().Add(grace)
+	// These fail only for a stream that is absent or has ended.
+	_, _ = p.stdout.SetReadDeadline(deadline), p.stderr.SetReadDeadline(deadline)
+}
+
+// stopWaiting gives up on the pipes. It reports whether they were all that was left to wait for.
+func (p *process) stopWaiting() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.patient {
+		return false
+	}
+	p.patient = false
+	select {
+	case <-p.ended:
+		p.startGrace()
+		return true
+	default:
+		return false
+	}
 }
 
 func (p *process) copyOut(kind protocol.Kind, stream *os.File) {

@@ -72,7 +72,7 @@ func (t *processes) run(conn *protocol.Conn, r *protocol.Request) (err error) {
 	if r.Op == protocol.OpAttach {
 		p, err = t.find(r.Process)
 	} else if err = t.systemd.join(); err == nil {
-		p, err = t.start(r.Command)
+		p, err = t.start(r.Command, r.Options)
 	}
 	if err != nil {
 		return err
@@ -94,8 +94,8 @@ func (t *processes) run(conn *protocol.Conn, r *protocol.Request) (err error) {
 	return nil
 }
 
-func (t *processes) start(c *protocol.Command) (*process, error) {
-	l, err := prepare(c, t.null)
+func (t *processes) start(c *protocol.Command, o protocol.Options) (*process, error) {
+	l, err := prepare(c, o.Login, t.null)
 	if err != nil {
 		return nil, err
 	}
@@ -107,6 +107,7 @@ func (t *processes) start(c *protocol.Command) (*process, error) {
 		defer started()
 	}
 	p := newProcess(c, l)
+	p.patient = o.UntilClosed && !p.terminal
 	p.oomKills = t.workload.oomKills()
 	// p is locked until it has its group, which its end needs.
 	p.mu.Lock()
@@ -195,7 +196,11 @@ func (t *processes) control(r *protocol.Request) error {
 		}
 		return control(p.stdout, func(fd int) error { return resize(fd, r.Terminal) })
 	case protocol.OpKill:
+		p.stopWaiting()
 		return p.kill()
+	}
+	if signal := unix.Signal(r.Signal); (signal == unix.SIGTERM || signal == unix.SIGKILL) && p.stopWaiting() {
+		return nil
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()

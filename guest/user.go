@@ -10,9 +10,12 @@ import (
 	"syscall"
 )
 
+// maxUserName is LOGIN_NAME_MAX.
+const maxUserName = 256
+
 type user struct {
 	syscall.Credential
-	home string
+	name, home string
 }
 
 // lookUpUser reads USER or USER:GROUP, by name or number, as Docker does. A
@@ -33,7 +36,10 @@ func resolveUser(name, group, passwd, groups string) (u user, err error) {
 	if u.Uid, account, err = findAccount("user", name, passwd); err != nil {
 		return u, err
 	}
-	u.home = "/"
+	u.name, u.home = strconv.FormatUint(uint64(u.Uid), 10), "/"
+	if account != nil && len(account[0]) <= maxUserName && !strings.Contains(account[0], "\x00") {
+		u.name = account[0]
+	}
 	if len(account) >= 6 {
 		u.Gid, _ = parseID(account[3])
 		// exec would refuse every command, given a NUL in HOME.

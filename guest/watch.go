@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -31,6 +33,7 @@ type watcher struct {
 	root      string
 	recursive bool
 	folders   map[int32]string
+	marks     atomic.Int64 // that the host waits for
 }
 
 // watch reports changes in a folder until the connection ends.
@@ -39,7 +42,7 @@ func watch(conn *protocol.Conn, root string, recursive bool) error {
 	if err != nil {
 		return os.NewSyscallError("inotify_init", err)
 	}
-	w := &watcher{conn, os.NewFile(uintptr(fd), "inotify"), root, recursive, map[int32]string{}}
+	w := &watcher{conn: conn, inotify: os.NewFile(uintptr(fd), "inotify"), root: root, recursive: recursive, folders: map[int32]string{}}
 	defer w.inotify.Close()
 	if err := w.add(".", false); err != nil {
 		return err
@@ -47,24 +50,68 @@ func watch(conn *protocol.Conn, root string, recursive bool) error {
 	if err := conn.Send(protocol.Reply{}); err != nil {
 		return err
 	}
-	go func() {
-		_, _, _ = conn.Next() // the host sends nothing more
-		_ = w.inotify.Close()
-	}()
+	go w.listen()
 	buf := make([]byte, 4096)
 	for {
-		n, err := w.inotify.Read(buf)
-		for events := buf[:n]; err == nil && len(events) > 0; {
-			// struct inotify_event, from linux/inotify.h.
-			end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(events[12:])
-			err = w.handle(int32(binary.NativeEndian.Uint32(events)), binary.NativeEndian.Uint32(events[4:]),
-				unix.ByteSliceToString(events[unix.SizeofInotifyEvent:end]))
-			events = events[end:]
+		_, err := w.report(buf)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = w.mark(buf)
 		}
 		if err != nil {
 			return err
 		}
 	}
+}
+
+// listen interrupts the wait for changes whenever the host asks for a mark.
+func (w *watcher) listen() {
+	defer w.inotify.Close()
+	for {
+		if kind, _, err := w.conn.Next(); err != nil || kind != protocol.End {
+			return
+		}
+		w.marks.Add(1)
+		_ = w.inotify.SetReadDeadline(time.Unix(1, 0)) // if it is closed, the watch has ended
+	}
+}
+
+// report waits for changes and sends them. It returns the bytes that it read.
+func (w *watcher) report(buf []byte) (int, error) {
+	n, err := w.inotify.Read(buf)
+	for events := buf[:n]; err == nil && len(events) > 0; {
+		// struct inotify_event, from linux/inotify.h.
+		end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(events[12:])
+		err = w.handle(int32(binary.NativeEndian.Uint32(events)), binary.NativeEndian.Uint32(events[4:]),
+			unix.ByteSliceToString(events[unix.SizeofInotifyEvent:end]))
+		events = events[end:]
+	}
+	return n, err
+}
+
+// mark sends the changes that are queued now, and then the marks that are owed.
+func (w *watcher) mark(buf []byte) error {
+	if err := w.inotify.SetReadDeadline(time.Time{}); err != nil {
+		return err
+	}
+	owed := w.marks.Swap(0)
+	var queued int
+	err := control(w.inotify, func(fd int) (err error) {
+		queued, err = unix.IoctlGetInt(fd, unix.TIOCINQ) // which is FIONREAD
+		return err
+	})
+	for err == nil && queued > 0 {
+		var n int
+		n, err = w.report(buf)
+		queued -= n
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		w.marks.Add(owed) // another has been asked for, and the next round answers all
+		return nil
+	}
+	for ; err == nil && owed > 0; owed-- {
+		err = w.send(".", protocol.EventMark)
+	}
+	return err
 }
 
 // add watches a folder. What a new one holds already may have been missed, so

@@ -20,9 +20,11 @@ import (
 
 const (
 	// Version is the protocol's version, which the agent states when it boots.
-	Version = 2
+	Version = 3
 	// VersionSync is the first with OpSync.
 	VersionSync = 2
+	// VersionOptions is the first with [Options], OpPrepare, and marks in a watch.
+	VersionOptions = 3
 	// SetupPort is the host's port that the agent calls once, at boot.
 	SetupPort = 1
 	// AgentPort is the guest's port for requests.

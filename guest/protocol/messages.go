@@ -124,12 +124,16 @@ const (
 	OpRename Op = "rename"
 	// OpRemove removes Path, and with All what it holds.
 	OpRemove Op = "remove"
-	// OpWatch sends a Reply for each Event in Path, and with All below it.
+	// OpWatch sends a Reply for each Event in Path, and with All below it. It answers an End
+	// with an Event of the kind EventMark, once it has sent all that happened before.
 	OpWatch Op = "watch"
 	// OpPack sends the tree at Path, and OpUnpack takes one before its Reply, for
 	// User. See package tree.
 	OpPack   Op = "pack"
 	OpUnpack Op = "unpack"
+
+	// OpPrepare gives the root what package e2b's Prepare does.
+	OpPrepare Op = "prepare"
 
 	// OpDial connects to Port at the first of Addresses that answers. After the
 	// Reply the connection carries that stream, with no frames.
@@ -156,6 +160,22 @@ type Request struct {
 
 	Addresses [][]byte `json:",omitempty"`
 	Port      uint16   `json:",omitempty"`
+
+	Options Options `json:",omitzero"`
+}
+
+// Options have a request served as E2B's envd would serve it.
+type Options struct {
+	// Login gives a command USER and LOGNAME, and its PATH in a form that outlasts /etc/profile.
+	Login bool `json:",omitempty"`
+	// UntilClosed holds back a command's Exit until its pipes have closed, or it is told to end.
+	UntilClosed bool `json:",omitempty"`
+	// InPlace has OpWrite write to the file that is there. A write that fails leaves a part.
+	InPlace bool `json:",omitempty"`
+	// AttributePrefix gives each Entry of OpStat, OpLstat and OpList its Details, with the
+	// extended attributes that start so. A write in place replaces those with Attributes.
+	AttributePrefix string            `json:",omitempty"`
+	Attributes      map[string]string `json:",omitempty"`
 }
 
 // Command is a process to start.
@@ -232,7 +252,32 @@ type Entry struct {
 	// Target is a symbolic link's. In a tree, a regular file with a Target is a
 	// hard link to the earlier entry of that name.
 	Target Text `json:",omitempty"`
+	Details
 }
+
+// MaxAttributes bounds the bytes of an entry's attributes. Any beyond it are left out.
+const MaxAttributes = 16 << 10
+
+// Details is what an Entry has only if it is asked for.
+type Details struct {
+	// Resolved is the absolute path that a link leads to, if it leads anywhere.
+	Resolved Text `json:",omitempty"`
+	// Attributes are named without their prefix. Any that is not UTF-8 is left out.
+	Attributes map[string]string `json:",omitempty"`
+}
+
+// Bytes returns about how much memory d takes.
+func (d *Details) Bytes() int {
+	const perAttribute = 64
+	size := len(d.Resolved)
+	for name, value := range d.Attributes {
+		size += len(name) + len(value) + perAttribute
+	}
+	return size
+}
+
+// EventMark is the kind of an Event that is no change.
+const EventMark = "mark"
 
 // Event is a change to the file Name, below the watched folder.
 type Event struct {

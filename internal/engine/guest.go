@@ -22,6 +22,20 @@ type quietKey struct{}
 // Quietly returns a context whose requests to a guest neither wake it nor count as use.
 func Quietly(ctx context.Context) context.Context { return context.WithValue(ctx, quietKey{}, true) }
 
+type optionsKey struct{}
+
+// WithOptions returns a context whose requests to a guest have these options, if its agent
+// knows of any. See [Sandbox.TakesOptions].
+func WithOptions(ctx context.Context, o protocol.Options) context.Context {
+	return context.WithValue(ctx, optionsKey{}, o)
+}
+
+// TakesOptions reports whether the guest is alive, and its agent has [protocol.VersionOptions].
+func (s *Sandbox) TakesOptions() bool {
+	r, err := s.running("", alive...)
+	return err == nil && r.AgentVersion() >= protocol.VersionOptions
+}
+
 // Open sends a request to the agent of a running sandbox, which is in use until the call is
 // closed. It gives a command the sandbox's environment, folder and user.
 func (s *Sandbox) Open(ctx context.Context, request *protocol.Request) (_ *machine.Call, err error) {
@@ -45,6 +59,9 @@ func openCall(ctx context.Context, now status, request protocol.Request) (_ *mac
 		return nil, err
 	}
 	r := now.run
+	if o, given := ctx.Value(optionsKey{}).(protocol.Options); given && r.AgentVersion() >= protocol.VersionOptions {
+		request.Options = o
+	}
 	if request.Op == protocol.OpStart {
 		if request.Command, err = now.complete(*request.Command); err != nil {
 			return nil, err

@@ -107,6 +107,7 @@ func (v *VMM) actLocked(request *protocol.Request) (replies []protocol.Reply, er
 			return nil, unix.ESRCH
 		}
 		p.Exit = &protocol.Exit{Signal: cmp.Or(request.Signal, int(unix.SIGKILL))}
+	case protocol.OpPrepare:
 	case protocol.OpUsage:
 		replies = append(replies, protocol.Reply{Usage: &protocol.Usage{}})
 	default:

@@ -172,6 +172,13 @@ func (m *Machine) Explain(err error) error {
 	return err
 }
 
+// AgentVersion returns the version of the protocol that the guest's agent speaks.
+func (m *Machine) AgentVersion() int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.chain.Agent
+}
+
 // Ask makes a request that has one reply.
 func (m *Machine) Ask(ctx context.Context, r *protocol.Request) (*protocol.Reply, error) {
 	call, err := m.Open(ctx, r, nil)
