@@ -25,6 +25,16 @@ const (
 // TemplateCommand returns a command, to run as root, that prepares any guest's root as a template.
 func TemplateCommand() []string { return []string{"/dev/.bulkhead/agent/init", Job} }
 
+// LoginCommand returns a command that runs script as the SDKs would, in a prepared root: under a
+// login bash that keeps its PATH, or under /bin/sh if there is no bash.
+func LoginCommand(script string) []string {
+	const start = `USER=${USER:-$(id -un 2>/dev/null)}
+export USER LOGNAME="${LOGNAME:-$USER}" ` + PathVariable + `="$PATH"
+[ -x /bin/bash ] && exec /bin/bash -l -c "$1"
+exec /bin/sh -c "$1"`
+	return []string{"/bin/sh", "-c", start, "sh", script}
+}
+
 // keepPath runs first of a profile's scripts, so that the others can add to the PATH.
 const keepPath = `# /etc/profile has replaced the PATH that this shell was given. That one goes in front again.
 if [ -n "${` + PathVariable + `-}" ]; then

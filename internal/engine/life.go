@@ -8,6 +8,10 @@ type Life struct {
 	// Timeout is what a resume grants.
 	Timeout          time.Duration `json:"timeout,omitempty"`
 	SuspendOnTimeout bool          `json:"suspend_on_timeout,omitempty"`
+	// FilesOnTimeout has that suspension store no memory.
+	FilesOnTimeout bool `json:"files_on_timeout,omitempty"`
+	// FilesOnly is set while it is stored with no memory. No use wakes it, and a resume boots it.
+	FilesOnly bool `json:"files_only,omitempty"`
 	// Parked is when it was suspended on purpose, which stops its deadline. One that the
 	// engine has suspended by itself is not parked, and its next use wakes it.
 	Parked time.Time `json:"parked,omitzero"`
@@ -57,7 +61,7 @@ func (l *Life) run() {
 	case l.Drained != nil && !l.Deadline.IsZero():
 		l.Deadline = l.Deadline.Add(time.Since(l.Drained.At))
 	}
-	l.Drained = nil
+	l.Drained, l.FilesOnly = nil, false
 }
 
 // Due returns when the sandbox's time is up, or zero.

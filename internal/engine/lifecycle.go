@@ -93,6 +93,9 @@ func (s *Sandbox) shelve(ctx context.Context, next status, why string) error {
 		stored.Settings = next.settings.encode()
 		err = r.syncVolumes(s.engine.store)
 	}
+	if err == nil && next.settings.Life.FilesOnly {
+		err = dropMemory(s.engine.store, stored)
+	}
 	if err == nil {
 		err = s.engine.store.Commit(store.Suspended, s.id, stored)
 	}
@@ -151,9 +154,20 @@ func (s *Sandbox) resume(ctx context.Context, now status) error {
 		return err
 	}
 	defer admitted.release()
-	next, err := s.replaceStored(ctx, s.restoreSuspended)
+	booted := false
+	next, err := s.replaceStored(ctx, func(ctx context.Context, next *status, claim func() error) error {
+		booted = next.settings.Life.FilesOnly
+		if booted {
+			return s.rebootSuspended(ctx, next, claim)
+		}
+		return s.restoreSuspended(ctx, next, claim)
+	})
 	if err != nil {
 		return err
+	}
+	if booted {
+		s.enter(resume, next, s.warnOfSecrets(next))
+		return nil
 	}
 	if err = next.run.Resume(ctx, true); err != nil {
 		// Its workload must not run with another's randomness.

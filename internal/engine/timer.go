@@ -52,7 +52,7 @@ func (s *Sandbox) use(ctx context.Context, autoResume bool) (done func(), err er
 	}
 	err = s.transition(ctx, amend, func(_ context.Context, now status) error {
 		life := now.settings.Life
-		if now.state != api.Suspended || life.IsParked() && (!autoResume || !life.AutoResume) {
+		if now.state != api.Suspended || life.IsParked() && (!autoResume || !life.AutoResume || life.FilesOnly) {
 			return nil // the use itself says what is wrong, if anything
 		}
 		// A caller that gives up must not leave the guest half woken.
@@ -176,7 +176,7 @@ func (s *Sandbox) hasCommand() bool {
 		if err == nil && reply.Process == nil {
 			return false
 		}
-		if err != nil || reply.Process.Exit == nil {
+		if err != nil || reply.Process.Exit == nil && reply.Process.Label != ServiceLabel {
 			break
 		}
 	}
@@ -195,7 +195,7 @@ func (s *Sandbox) suspendIfIdle(ctx context.Context, now status) error {
 // expire does what the sandbox's owner asked for at its deadline.
 func (s *Sandbox) expire(ctx context.Context, now status) error {
 	if life := now.settings.Life; life.SuspendOnTimeout && !life.IsParked() && now.state != api.Ended {
-		return s.suspend(ctx, now, causeTimeout, (*Life).park)
+		return s.suspendAtDeadline(ctx, now)
 	}
 	// A stored copy goes first, so that the handle stays to try again.
 	if now.state == api.Suspended {

@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -20,8 +21,14 @@ import (
 //	exit CODE
 //	cat
 //	sleep       lasts until it is signalled, in copies too
+//
+// "/bin/sh -c" runs the one that its words name.
 func (v *VMM) start(conn *protocol.Conn, c *protocol.Command) {
-	args := append(protocol.Convert[string](c.Args), "")
+	args := protocol.Convert[string](c.Args)
+	if len(args) == 3 && args[0] == "/bin/sh" && args[1] == "-c" {
+		args = strings.Fields(args[2])
+	}
+	args = append(args, "")
 	var started protocol.Process
 	var output string
 	var err error
