@@ -7,6 +7,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
 	"sync"
@@ -110,6 +111,16 @@ func matches(given, want string) bool {
 	return want != "" && subtle.ConstantTimeCompare([]byte(given), []byte(want)) == 1
 }
 
+// errExpired is all that envd says, with no causes.
+var errExpired = causedBy(nil, http.StatusUnauthorized, "signature is already expired")
+
+// hasExpired takes a time that is no number for a past one.
+func hasExpired(query url.Values) bool {
+	expiry := query.Get("signature_expiration")
+	seconds, err := strconv.ParseInt(expiry, 10, 64)
+	return expiry != "" && (err != nil || seconds < time.Now().Unix())
+}
+
 // signed reports whether r is for a file URL that an SDK signed with token.
 func signed(r *http.Request, token string) bool {
 	query := r.URL.Query()
@@ -124,7 +135,7 @@ func signed(r *http.Request, token string) bool {
 	user := query.Get("username")
 	text := strings.Join([]string{query.Get("path"), operation, user, token}, ":")
 	if expiry := query.Get("signature_expiration"); expiry != "" {
-		if seconds, err := strconv.ParseInt(expiry, 10, 64); err != nil || seconds < time.Now().Unix() {
+		if hasExpired(query) {
 			return false
 		}
 		text += ":" + expiry

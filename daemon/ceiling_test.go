@@ -137,6 +137,9 @@ func TestE2BNetworkRules(t *testing.T) {
 	_, err := translate(nil, "11.0.0.2", "11.0.0.0/8")
 	require.ErrorContains(t, err, "overlaps")
 	s.ceiling = ceilingOf(t, "")
-	_, err = translate(new(true), "", "")
+	p, err := translate(new(true), "", "")
+	require.NoError(t, err)
+	require.Empty(t, p.Allow)
+	_, err = translate(nil, allTraffic, "")
 	require.ErrorContains(t, err, "the operator allows none")
 }

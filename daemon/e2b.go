@@ -38,7 +38,10 @@ type e2bCreate struct {
 	Metadata  map[string]string `json:"metadata,omitempty"`
 	Env       map[string]string `json:"envVars,omitempty"`
 	Volumes   []e2bMount        `json:"volumeMounts,omitempty"`
-	Secure    *bool             `json:"secure,omitempty"`
+	// Secure has no effect, at E2B either: every sandbox needs its token.
+	Secure *bool `json:"secure,omitempty"`
+	// MCP is for a gateway in the template, which the SDK itself starts with it.
+	MCP map[string]any `json:"mcp,omitempty"`
 }
 
 type e2bMount struct {
@@ -75,6 +78,7 @@ type e2bSandbox struct {
 	Metadata  map[string]string `json:"metadata,omitempty"`
 	Volumes   []e2bMount        `json:"volumeMounts,omitempty"`
 	Network   *e2bNetwork       `json:"network,omitempty"`
+	PauseMode string            `json:"pauseMode,omitempty"`
 	Lifecycle struct {
 		AutoResume bool   `json:"autoResume"`
 		OnTimeout  string `json:"onTimeout"`
@@ -98,11 +102,8 @@ func (b *sandbox) e2bIdentity(info *api.Info) e2bIdentity {
 }
 
 func (b *sandbox) e2bAccess() e2bAccess {
-	access := e2bAccess{e2bIdentity: b.e2bIdentity(new(b.Info())), Token: b.currentToken(forGuest)}
-	if !b.first.PublicPorts {
-		access.PortToken = b.currentToken(forPorts)
-	}
-	return access
+	// Even with public ports, the code interpreter's needs a token.
+	return e2bAccess{b.e2bIdentity(new(b.Info())), b.currentToken(forGuest), b.currentToken(forPorts)}
 }
 
 func (b *sandbox) e2bDescribe() e2bSandbox {
@@ -115,6 +116,11 @@ func (b *sandbox) e2bDescribe() e2bSandbox {
 	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = life.AutoResume, "kill"
 	if life.SuspendOnTimeout {
 		out.Lifecycle.OnTimeout = "pause"
+	}
+	if life.FilesOnly {
+		out.PauseMode = "filesystem"
+	} else if out.State == e2bPaused {
+		out.PauseMode = "full"
 	}
 	if life.Retention != 0 {
 		out.Retention = new(int64(life.Retention / time.Second))
@@ -139,7 +145,7 @@ func seconds(given *int64, fallback time.Duration) (time.Duration, error) {
 func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	o := &order{
 		spec:   api.Spec{CPUs: in.CPUs, Memory: int64(in.MemoryMB) << 20, Labels: in.Metadata, SuspendOnTimeout: in.AutoPause},
-		record: record{PublicPorts: !isFalse(in.Network.PublicTraffic)},
+		record: record{PublicPorts: !isFalse(in.Network.PublicTraffic), HostMask: in.Network.HostMask},
 	}
 	o.spec.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
 	var badTimeout, badRetention, badEnv error
@@ -147,9 +153,8 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	o.retention, badRetention = seconds(in.Retention, 0)
 	o.spec.Env, badEnv = envd.Environment(in.Env)
 	rules, badNetwork := s.translate(&in.Network.e2bEgress, in.Internet)
-	if err := cmp.Or(badTimeout, badRetention, badEnv, badNetwork, refuseOptions(
+	if err := cmp.Or(badTimeout, badRetention, badEnv, badNetwork, checkHostMask(in.Network.HostMask), refuseOptions(
 		option{`"autoPauseMemory": false`, isFalse(in.AutoPauseMemory)},
-		option{`"secure": false`, isFalse(in.Secure)},
 		option{`"exposeLocalhostPorts": false`, isFalse(in.Network.LocalhostPorts)},
 	)); err != nil {
 		return out, err
@@ -158,7 +163,7 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	found, err := s.useTemplate(c.caller, o, template)
 	if !found && err == nil {
 		o.spec.Image = template
-		if !s.ceiling.allowsImage(c.caller, template) {
+		if !s.mayNameImage(c.caller, template) {
 			err = refuse(http.StatusNotFound, "%.200q is not a snapshot, a template, or an image in a registry that the operator allows", template)
 		}
 	}
@@ -166,7 +171,7 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 		err = cmp.Or(err, s.mount(c.caller, o, m.Name, m.Path, false))
 	}
 	// A device is there whenever a later update could use it.
-	asked := len(in.Network.Allow) > 0 || in.Internet != nil && *in.Internet
+	asked := len(in.Network.Allow) > 0
 	if err == nil && (asked || !o.noNetwork && (len(s.ceiling.allow) > 0 || o.spec.Snapshot != "")) {
 		o.spec.Policy, err = s.ceiling.policy(c.caller, rules)
 	}
@@ -190,7 +195,7 @@ func (b *sandbox) exists() error {
 
 func (s *Server) e2bDescribe(c *call, _ *none) (e2bSandbox, error) {
 	out, rules := c.box.e2bDescribe(), wire.Rules(c.box.Policy())
-	out.Network = &e2bNetwork{e2bEgress: e2bEgress{Allow: rules.Allow, Deny: rules.Deny}, PublicTraffic: new(c.box.first.PublicPorts)}
+	out.Network = &e2bNetwork{e2bEgress: e2bEgress{Allow: rules.Allow, Deny: rules.Deny}, PublicTraffic: new(c.box.first.PublicPorts), HostMask: c.box.first.HostMask}
 	return out, c.box.exists()
 }
 
@@ -244,11 +249,17 @@ type e2bConnect struct {
 func (s *Server) e2bConnect(c *call, in *e2bConnect) (e2bAccess, error) {
 	b := c.box
 	timeout, err := seconds(in.Timeout, e2bTimeout)
-	if err := cmp.Or(err, b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)})); err != nil {
+	if err := cmp.Or(err, b.exists()); err != nil {
 		return e2bAccess{}, err
 	}
+	reboot := isFalse(in.Memory) && b.e2bState() == e2bPaused
+	if reboot {
+		if err := b.Restart(c.seenThrough()); err != nil {
+			return e2bAccess{}, err
+		}
+	}
 	err = b.ResumeAnd(c.seenThrough(), func(wasParked bool, life *engine.Life, tenant *json.RawMessage) {
-		if !life.Deadline.IsZero() && (wasParked || time.Until(life.Deadline) < timeout) {
+		if !life.Deadline.IsZero() && (wasParked || reboot || time.Until(life.Deadline) < timeout) {
 			life.Grant(timeout)
 		}
 		if r := decodeRecord(*tenant); r.Seed == "" {
@@ -293,10 +304,14 @@ type e2bPauseRequest struct {
 
 func (s *Server) e2bPause(c *call, in *e2bPauseRequest) (none, error) {
 	b := c.box
-	if err := cmp.Or(b.exists(), refuseOptions(option{`"memory": false`, isFalse(in.Memory)}, option{`"requireHealthyGuest"`, in.Healthy})); err != nil {
+	if err := cmp.Or(b.exists(), refuseOptions(option{`"requireHealthyGuest"`, in.Healthy})); err != nil {
 		return none{}, err
 	}
-	parked, err := b.Suspend(c.seenThrough())
+	suspend := b.Suspend
+	if isFalse(in.Memory) {
+		suspend = b.SuspendFiles
+	}
+	parked, err := suspend(c.seenThrough())
 	switch {
 	case err == nil && !parked:
 		err = refuse(http.StatusConflict, "sandbox %s is paused already", b.ID())

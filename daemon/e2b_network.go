@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"slices"
+	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
@@ -23,8 +25,23 @@ type e2bEgress struct {
 
 type e2bNetwork struct {
 	e2bEgress
-	PublicTraffic  *bool `json:"allowPublicTraffic,omitempty"`
-	LocalhostPorts *bool `json:"exposeLocalhostPorts,omitempty"`
+	PublicTraffic  *bool  `json:"allowPublicTraffic,omitempty"`
+	LocalhostPorts *bool  `json:"exposeLocalhostPorts,omitempty"`
+	HostMask       string `json:"maskRequestHost,omitempty"`
+}
+
+const maxHostMask = 300
+
+// maskedHost fills in a mask for a request to port.
+func maskedHost(mask, port string) string { return strings.ReplaceAll(mask, "${PORT}", port) }
+
+func checkHostMask(mask string) error {
+	host := maskedHost(mask, "1")
+	parsed, err := url.Parse("//" + host)
+	if len(mask) > maxHostMask || err != nil || parsed.Host != host || strings.ContainsFunc(host, func(c rune) bool { return c > '~' }) {
+		return invalid("maskRequestHost is a host name of up to %d ASCII bytes, with or without a port or :${PORT}", maxHostMask)
+	}
+	return nil
 }
 
 type e2bNetworkUpdate struct {
@@ -33,7 +50,8 @@ type e2bNetworkUpdate struct {
 }
 
 // translate turns E2B's rules, in which all is allowed by default and an allow rule
-// wins, into Bulkhead's, in which nothing is and a deny rule wins. "All" is the ceiling.
+// wins, into Bulkhead's, in which nothing is and a deny rule wins. "All" is the ceiling, even if
+// that is nothing, since many SDKs ask for the internet on every create.
 func (s *Server) translate(in *e2bEgress, internet *bool) (p wire.Policy, err error) {
 	if len(in.Allow)+len(in.Deny) > maxE2BRules {
 		return p, invalid("allowOut and denyOut have at most %d entries together", maxE2BRules)
@@ -48,8 +66,8 @@ func (s *Server) translate(in *e2bEgress, internet *bool) (p wire.Policy, err er
 	if closed := isFalse(internet) || slices.Contains(in.Deny, allTraffic); closed && !all {
 		return p, nil
 	}
-	if len(s.ceiling.allow) == 0 && (all || internet != nil && *internet) {
-		return p, refuse(http.StatusForbidden, "internet access was asked for, but the operator allows none")
+	if len(s.ceiling.allow) == 0 && all {
+		return p, refuse(http.StatusForbidden, "allowOut has %s, but the operator allows none of it", allTraffic)
 	}
 	p.Allow = slices.Concat(s.ceiling.text.Allow, p.Allow)
 	if all {

@@ -20,6 +20,8 @@ func e2bRoutes() []*route {
 		handle("POST "+one+"/fork", "Fork a sandbox", created, (*Server).e2bFork),
 		handle("PUT "+one+"/network", "Replace the network's rules", done, (*Server).e2bSetNetwork),
 		handle("GET "+one+"/metrics", "Sample a sandbox's use, and list the samples", ok, (*Server).e2bMetrics).query("start", "end"),
+		handle("GET /v2"+one+"/logs", "Read a sandbox's log", ok, (*Server).e2bLogs).query("cursor", "limit", "direction", "level", "search"),
+		handle("GET "+one+"/logs", "Read the log as lines, for the CLI", ok, (*Server).e2bLogLines).query("start", "limit"),
 		handle("POST "+one+"/snapshots", "Take a snapshot", created, (*Server).e2bTakeSnapshot),
 		handle("GET /snapshots", "List snapshots, newest first", ok, (*Server).e2bSnapshots).query("sandboxID", "name", "limit", "nextToken"),
 		handle("POST /volumes", "Create a volume", created, (*Server).e2bCreateVolume),

@@ -63,6 +63,9 @@ func (s *Server) identifyForGuest(c *call) (err error) {
 		}
 		return err
 	}
+	if token == "" && hasExpired(c.r.URL.Query()) {
+		return errExpired
+	}
 	var candidates []*sandbox
 	if id != "" {
 		b, err := s.searchForStranger(c.ctx, id)

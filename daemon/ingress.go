@@ -32,6 +32,21 @@ func portClosed(port string, err error) error {
 	return causedBy(err, http.StatusBadGateway, fmt.Sprintf("the sandbox is running but the port is not open: %s: %.200v", port, err))
 }
 
+var errPortToken = refuse(http.StatusForbidden, "this port is not public, and the header %s is missing or wrong", headerPortToken)
+
+// opensPort reports whether a request needs no key to reach a port.
+func (b *sandbox) opensPort(port string, header http.Header) bool {
+	if isInterpreter(port) {
+		// It runs any code, so it is never public. Older SDKs send it only the guest's token.
+		if matches(header.Get(headerToken), b.currentToken(forGuest)) {
+			return true
+		}
+	} else if b.first.PublicPorts {
+		return true
+	}
+	return matches(header.Get(headerPortToken), b.currentToken(forPorts))
+}
+
 // ingress passes an HTTP request, or a WebSocket, to a guest's port.
 func (s *Server) ingress(c *call, id, port string) error {
 	address, err := portAddress(port)
@@ -43,8 +58,8 @@ func (s *Server) ingress(c *call, id, port string) error {
 		return err
 	}
 	who, unknown := s.identify(c.r)
-	if !b.first.PublicPorts && !matches(c.r.Header.Get(headerPortToken), b.currentToken(forPorts)) && (unknown != nil || !who.owns(b.owner)) {
-		return errStranger
+	if !b.opensPort(port, c.r.Header) && (unknown != nil || !who.owns(b.owner)) {
+		return errPortToken
 	}
 	if c.caller, err = s.ownerOf(b); err != nil {
 		return err
@@ -60,6 +75,11 @@ func (s *Server) ingress(c *call, id, port string) error {
 		return err
 	}
 	defer done()
+	if isInterpreter(port) {
+		if err := b.briefInterpreter(c.r.Header, b.guest.Variables()); err != nil {
+			return err
+		}
+	}
 	r, end := s.untilStop(c.r)
 	defer end()
 
@@ -67,6 +87,9 @@ func (s *Server) ingress(c *call, id, port string) error {
 		Rewrite: func(p *httputil.ProxyRequest) {
 			p.SetXForwarded()
 			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", address, p.In.URL.RawQuery
+			if mask := b.first.HostMask; mask != "" {
+				p.Out.Host = maskedHost(mask, port)
+			}
 			// The guest gets none of the daemon's credentials. Any other key is its own.
 			for _, name := range []string{headerPortToken, headerSandbox, headerPort} {
 				p.Out.Header.Del(name)

@@ -62,7 +62,7 @@ func (m *tenantModel) step(t *testing.T, stranger *tenantModel) {
 		steps["trespass"] = func() error {
 			require.ErrorIs(t, stranger.c.Remove(ctx, id), api.ErrNotFound)
 			status, _ := m.f.call(stranger.key, "GET /", "", headerSandbox, id, headerPort, "80")
-			require.Equal(t, http.StatusUnauthorized, status)
+			require.Equal(t, http.StatusForbidden, status)
 			return nil
 		}
 	}

@@ -24,6 +24,8 @@ type record struct {
 
 	PublicPorts bool       `json:"public_ports,omitempty"`
 	Volumes     []e2bMount `json:"volumes,omitempty"`
+	// HostMask is the Host that its ports see, if not the client's.
+	HostMask string `json:"host_mask,omitempty"`
 }
 
 func (r record) encode() json.RawMessage {

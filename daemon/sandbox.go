@@ -53,7 +53,7 @@ func (s *Server) wrap(box *engine.Sandbox) *sandbox {
 		created: info.Created, load: loadOf(1, info.CPUs, info.Memory, info.Disk),
 	}
 	b.owner, b.commands = b.first.Owner, process.NewTable(b.library)
-	b.guest = envd.New(b.library, b.commands)
+	b.guest = envd.New(b.library, b.commands, b.template(&info))
 	if info.State != api.Closed {
 		s.sandboxes[info.ID] = b
 	}
@@ -87,8 +87,17 @@ func (s *Server) heed(box *engine.Sandbox, n api.Notice) {
 		s.forget(b)
 	case api.NoticeSnapshotted, api.NoticeRolledBack:
 		n.Detail = strings.TrimPrefix(n.Detail, b.owner+".")
-		b.announce(n)
+		b.report(n)
 	default:
-		b.announce(n)
+		b.report(n)
 	}
+}
+
+func (b *sandbox) report(n api.Notice) {
+	var fields map[string]string
+	if n.Detail != "" {
+		fields = map[string]string{"detail": n.Detail}
+	}
+	b.guest.Log.Add("sandbox", "Sandbox "+string(n.Kind), fields, nil)
+	b.announce(n)
 }

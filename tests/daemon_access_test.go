@@ -65,7 +65,7 @@ func TestDaemonKeepsKeysApart(t *testing.T) {
 		}
 		require.Greater(t, tried, 40)
 		status, _ := d.request(http.MethodGet, "/", "", "E2B-Sandbox-Id", id, "E2B-Sandbox-Port", "80", "X-API-Key", otherKey)
-		require.Equal(t, http.StatusUnauthorized, status)
+		require.Equal(t, http.StatusForbidden, status)
 	})
 	t.Run("in listings and in bodies", func(t *testing.T) {
 		for _, path := range []string{"/v2/sandboxes", "/snapshots", "/volumes", "/bulkhead/v1/sandboxes", "/bulkhead/v1/snapshots", "/bulkhead/v1/volumes"} {

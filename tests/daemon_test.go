@@ -156,7 +156,7 @@ func TestDaemonIngressAndIdleness(t *testing.T) {
 
 	t.Run("a port needs a token, which the guest never sees", func(t *testing.T) {
 		status, _ := get("E2B-Traffic-Access-Token", "wrong")
-		require.Equal(t, http.StatusUnauthorized, status)
+		require.Equal(t, http.StatusForbidden, status)
 		status, head := get("E2B-Traffic-Access-Token", box.PortToken, "X-API-Key", key)
 		require.Equal(t, http.StatusOK, status, head)
 		require.Contains(t, head, "GET /a%2Fb//c?q=1;2 HTTP/1.1\rHost: "+host)

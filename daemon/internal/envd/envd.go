@@ -16,6 +16,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -33,24 +34,38 @@ const (
 
 	// bodyTime is how long a client may take over a JSON request.
 	bodyTime = time.Minute
+
+	loggerProcess, loggerFiles = "process", "filesystem"
 )
 
 // Guest holds what the API remembers of one sandbox between requests.
 type Guest struct {
 	box      *bulkhead.Sandbox
 	commands *process.Table
+	template string
+	// Log has what was done through this API, and what the daemon adds.
+	Log Log
+
+	preparing chan struct{} // holds a value while the guest is being prepared
+	prepared  atomic.Pointer[bool]
 
 	mu       sync.Mutex
 	watchers map[string]*poller
 }
 
-// New returns the API of box.
-func New(box *bulkhead.Sandbox, commands *process.Table) *Guest {
-	return &Guest{box: box, commands: commands, watchers: map[string]*poller{}}
+// New returns the API of box, which was made from template.
+func New(box *bulkhead.Sandbox, commands *process.Table, template string) *Guest {
+	return &Guest{box: box, commands: commands, template: template, preparing: make(chan struct{}, 1), watchers: map[string]*poller{}}
 }
 
-// Reset forgets the watches of a guest whose connections have been cut.
+// Variables returns those that tell a program which sandbox it is in, as NAME=VALUE.
+func (g *Guest) Variables() []string {
+	return []string{"E2B_SANDBOX=true", "E2B_SANDBOX_ID=" + g.box.ID(), "E2B_TEMPLATE_ID=" + g.template}
+}
+
+// Reset forgets a guest whose connections have been cut, and its watches.
 func (g *Guest) Reset() {
+	g.prepared.Store(nil)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, p := range g.watchers {
@@ -237,7 +252,10 @@ func (g *Guest) classify(err error) *rpc.Error {
 		failure.Code, failure.Reason = rpc.InvalidArgument, rpc.ReasonCommandNotFound
 	case is(bulkhead.ErrCannotRun):
 		failure.Code, failure.Reason = rpc.InvalidArgument, rpc.ReasonCannotRun
-	case is(bulkhead.ErrState) || g.box.Err() != nil:
+	case g.box.Err() != nil:
+		// These are the SDKs' words for a call that the sandbox's end has cut short.
+		failure.Code, failure.Message = rpc.Unavailable, Gone("the sandbox was killed or reached its end of life: "+failure.Message)
+	case is(bulkhead.ErrState):
 		failure.Code, failure.Message = rpc.Unavailable, Gone(failure.Message)
 	case is(context.Canceled):
 		failure.Code, failure.Message = rpc.Unavailable, "the daemon is stopping, or the request was cancelled"

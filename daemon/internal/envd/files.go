@@ -14,12 +14,14 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 const (
 	maxAccounts = 1 << 20 // bytes of /etc/passwd or /etc/group
 	maxEntries  = 100_000
-	maxListing  = 64 << 20 // bytes of paths and link targets
+	maxListing  = 64 << 20 // bytes of paths, link targets and metadata
 	// lastSecond ends the year 9999. JSON's timestamps go no further.
 	lastSecond = 253402300799
 )
@@ -27,14 +29,18 @@ const (
 // files is a sandbox's files as one request sees them.
 type files struct {
 	*bulkhead.FS
+	// user is whom it acts as, and named says that the request chose that. dir is the sandbox's folder.
 	user, dir string
+	named     bool
+	prepared  bool                // see [Guest.prepare]
 	accounts  map[string]accounts // by file, once read
 }
 
 func (g *Guest) files(ctx context.Context, r *http.Request) *files {
-	info := g.box.Info()
-	user := cmp.Or(requestUser(r), info.User)
-	return &files{g.box.FS().WithContext(ctx).WithOwner(user), user, info.Dir, map[string]accounts{}}
+	info, named := g.box.Info(), requestUser(r)
+	f := &files{user: cmp.Or(named, info.User), dir: info.Dir, named: named != "", prepared: g.prepare(ctx), accounts: map[string]accounts{}}
+	f.FS = g.box.FS().WithContext(engine.WithOptions(ctx, protocol.Options{AttributePrefix: metadataPrefix})).WithOwner(f.user)
+	return f
 }
 
 // accounts holds the fields of each line of /etc/passwd or /etc/group, by name and by number.
@@ -75,36 +81,6 @@ func (f *files) accountName(file string, id uint32) string {
 	return number
 }
 
-// absolute resolves a path as a command's shell would.
-func (f *files) absolute(name string) (string, error) {
-	if name == "~" || strings.HasPrefix(name, "~/") {
-		user, _, _ := strings.Cut(cmp.Or(f.user, "0"), ":")
-		fields := f.account("etc/passwd", user)
-		if len(fields) < 6 {
-			return "", rpc.Errorf(rpc.InvalidArgument, "the user %.100q has no home folder", user)
-		}
-		return path.Join("/", fields[5], name[1:]), nil
-	}
-	if path.IsAbs(name) {
-		return path.Clean(name), nil
-	}
-	return path.Join("/", f.dir, name), nil
-}
-
-// resolve returns the name that package io/fs has for a path.
-func (f *files) resolve(name string) (string, error) {
-	absolute, err := f.absolute(name)
-	return cmp.Or(strings.TrimPrefix(absolute, "/"), "."), err
-}
-
-// resolveGiven is resolve for calls that must not take a missing path for the working folder.
-func (f *files) resolveGiven(name string) (string, error) {
-	if name == "" {
-		return "", rpc.Errorf(rpc.InvalidArgument, "the path is missing")
-	}
-	return f.resolve(name)
-}
-
 func entryType(mode fs.FileMode) string {
 	switch mode.Type() {
 	case 0:
@@ -127,14 +103,26 @@ func (f *files) describe(name string, info fs.FileInfo) rpc.Entry {
 	if seconds := entry.Modified.Unix(); entry.Modified.Year() < 1 || seconds > lastSecond {
 		entry.Modified = time.Unix(min(max(seconds, 0), lastSecond), 0).UTC()
 	}
+	if detailed, ok := info.(interface{ Details() *protocol.Details }); ok {
+		entry.Metadata, entry.Target = detailed.Details().Attributes, string(detailed.Details().Resolved)
+	}
 	entry.IsLink = entry.Type == rpc.TypeLink
-	if entry.IsLink {
+	if !entry.IsLink {
+		return entry
+	}
+	if entry.Target == "" {
 		entry.Target, _ = f.ReadLink(name) // it may just have gone
-		if target, err := f.Stat(name); err == nil && entryType(target.Mode()) != rpc.TypeOther {
-			entry.Type = entryType(target.Mode())
-		}
+	}
+	if target, err := f.Stat(name); err == nil && entryType(target.Mode()) != rpc.TypeOther {
+		entry.Type, entry.Mode = entryType(target.Mode()), uint32(target.Mode().Perm())
 	}
 	return entry
+}
+
+// sizeOf returns about how much memory an entry's text takes.
+func sizeOf(entry *rpc.Entry) int {
+	details := protocol.Details{Resolved: protocol.Text(entry.Target), Attributes: entry.Metadata}
+	return len(entry.Path) + details.Bytes()
 }
 
 func (f *files) entry(name string) (rpc.EntryReply, error) {
@@ -223,7 +211,7 @@ func (g *Guest) listDir(ctx context.Context, r *http.Request, in *rpc.ListDir) (
 				return err
 			}
 			entry := f.describe(name, info)
-			size += len(entry.Path) + len(entry.Target)
+			size += sizeOf(&entry)
 			if size > maxListing || len(out.Entries) == maxEntries {
 				return rpc.Errorf(rpc.InvalidArgument, "the listing is over %d entries or %d bytes; list a smaller part", maxEntries, maxListing)
 			}

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -17,6 +18,8 @@ import (
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/process"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 // requestUser returns whom a request acts as, or "" for the sandbox's user.
@@ -47,14 +50,19 @@ func terminalSize(t *rpc.Terminal) bulkhead.TerminalSize {
 
 func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send func(rpc.ProcessReply) error) (err error) {
 	// The process outlives the request.
-	cmd := g.box.Command(context.Background(), in.Command.Program, in.Command.Args...)
-	if cmd.Env, err = Environment(in.Command.Env); err != nil {
+	lasting := engine.WithOptions(context.Background(), protocol.Options{Login: true, UntilClosed: true})
+	cmd := g.box.Command(lasting, in.Command.Program, in.Command.Args...)
+	own, err := Environment(in.Command.Env)
+	if err != nil {
 		return err
 	}
-	if in.Command.Dir != "" {
-		if cmd.Dir, err = g.files(ctx, r).absolute(in.Command.Dir); err != nil {
-			return err
-		}
+	cmd.Env = append(g.Variables(), own...)
+	paths := g.files(ctx, r)
+	if cmd.Dir, err = paths.absolute(in.Command.Dir); err != nil {
+		return err
+	}
+	if in.Command.Dir == "" && cmd.Dir == paths.dir {
+		cmd.Dir = "" // so that it is made if it is missing
 	}
 	cmd.User, cmd.KeepStdin = requestUser(r), in.Stdin == nil || *in.Stdin || in.Terminal != nil
 	deadline, _ := ctx.Deadline()
@@ -71,10 +79,20 @@ func (g *Guest) start(ctx context.Context, r *http.Request, in *rpc.Start, send 
 		}
 		f, err = g.commands.Start(cmd, note)
 	}
+	fields := map[string]string{"command": strings.Join(cmd.Args, " ")}
 	if err != nil {
+		g.Log.Add(loggerProcess, "A process did not start", fields, err)
 		return err
 	}
-	return follow(ctx, f, send)
+	pid := strconv.Itoa(f.Process().PID)
+	fields["pid"] = pid
+	g.Log.Add(loggerProcess, "Process with pid "+pid+" started", fields, nil)
+	return follow(ctx, f, func(reply rpc.ProcessReply) error {
+		if exit := reply.Event.Exit; exit != nil {
+			g.Log.Add(loggerProcess, "Process with pid "+pid+" ended", map[string]string{"pid": pid, "status": exit.Status}, nil)
+		}
+		return send(reply)
+	})
 }
 
 func (g *Guest) connect(ctx context.Context, _ *http.Request, in *rpc.Target, send func(rpc.ProcessReply) error) error {

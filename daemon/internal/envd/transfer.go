@@ -13,11 +13,12 @@ import (
 	"path"
 	"reflect"
 	"strconv"
-	"strings"
 	"syscall"
 
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 const (
@@ -70,6 +71,7 @@ func (g *Guest) download(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	file, err := f.Open(name)
+	g.Log.Add(loggerFiles, "File read", map[string]string{"path": path.Join("/", name)}, err)
 	if err != nil {
 		return err
 	}
@@ -96,10 +98,12 @@ func (g *Guest) download(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (g *Guest) upload(w http.ResponseWriter, r *http.Request) error {
-	for name := range r.Header {
-		if strings.HasPrefix(name, "X-Metadata-") {
-			return rpc.Errorf(rpc.InvalidArgument, `the option "metadata" is not supported for files`)
-		}
+	metadata, err := readMetadata(r.Header)
+	if err != nil {
+		return err
+	}
+	if metadata != nil && !(*engine.Sandbox)(g.box).TakesOptions() {
+		return rpc.Errorf(rpc.InvalidArgument, "this guest was booted by an earlier release, and keeps no metadata; restart it")
 	}
 
 	body := http.MaxBytesReader(w, r.Body, maxUpload)
@@ -116,16 +120,18 @@ func (g *Guest) upload(w http.ResponseWriter, r *http.Request) error {
 	}
 
 	f, query := g.files(r.Context(), r), r.URL.Query()
+	f.FS = f.WithContext(engine.WithOptions(r.Context(), protocol.Options{InPlace: true, AttributePrefix: metadataPrefix, Attributes: metadata}))
 	written := []rpc.Written{}
 	write := func(given string, content io.Reader) error {
 		name, err := f.resolveGiven(given)
 		if err != nil {
 			return err
 		}
-		written = append(written, rpc.Written{Name: path.Base(name), Type: "file", Path: path.Join("/", name)})
-		return f.write(name, content, query.Get("mode"), query.Get("link"))
+		written = append(written, rpc.Written{Name: path.Base(name), Type: "file", Path: path.Join("/", name), Metadata: metadata})
+		err = f.write(name, content, query.Get("mode"), query.Get("link"))
+		g.Log.Add(loggerFiles, "File write", map[string]string{"path": path.Join("/", name)}, err)
+		return err
 	}
-	var err error
 	if media, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); media == "multipart/form-data" {
 		err = eachPart(multipart.NewReader(body, parameters["boundary"]), query.Get("path"), write)
 	} else {
@@ -159,7 +165,7 @@ func eachPart(form *multipart.Reader, only string, write func(name string, conte
 	}
 }
 
-// write keeps the mode of a file that it replaces, unless one is given in octal.
+// write keeps the mode of a file that exists, unless one is given in octal.
 func (f *files) write(name string, content io.Reader, octal, link string) error {
 	mode, err := strconv.ParseUint(cmp.Or(octal, "644"), 8, 9)
 	if err != nil {

@@ -8,8 +8,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/process"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/rpc"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 const (
@@ -22,8 +25,15 @@ const (
 
 var errNoWatcher = rpc.Errorf(rpc.NotFound, "there is no such watcher; one ends when its sandbox is suspended or the daemon restarts")
 
-// openWatch returns a function that waits for each change, until ctx ends.
-func (g *Guest) openWatch(ctx context.Context, r *http.Request, in *rpc.Watch) (next func() (*rpc.Change, error), err error) {
+// changes is a watch that lasts until its context ends.
+type changes struct {
+	*bulkhead.Watcher
+	files       *files
+	dir         string
+	withEntries bool
+}
+
+func (g *Guest) openWatch(ctx context.Context, r *http.Request, in *rpc.Watch) (*changes, error) {
 	f := g.files(ctx, r)
 	dir, err := f.resolve(in.Path)
 	if err != nil {
@@ -33,38 +43,44 @@ func (g *Guest) openWatch(ctx context.Context, r *http.Request, in *rpc.Watch) (
 	if err != nil {
 		return nil, err
 	}
-	return func() (*rpc.Change, error) {
-		seen, err := watcher.Next()
-		if err != nil {
-			return nil, err
+	return &changes{watcher, f, dir, in.IncludeEntry}, nil
+}
+
+// next waits for a change, or for a mark.
+func (c *changes) next() (change *rpc.Change, isMark bool, err error) {
+	seen, err := c.Next()
+	if err != nil || seen.Kind == protocol.EventMark {
+		return nil, err == nil, err
+	}
+	change = &rpc.Change{Name: seen.Name, Type: "EVENT_TYPE_" + strings.ToUpper(seen.Kind)}
+	if c.withEntries && seen.Kind != "remove" && seen.Kind != "rename" {
+		if now, err := c.files.entry(path.Join(c.dir, seen.Name)); err == nil {
+			change.Entry = &now.Entry
 		}
-		change := &rpc.Change{Name: seen.Name, Type: "EVENT_TYPE_" + strings.ToUpper(seen.Kind)}
-		if in.IncludeEntry && seen.Kind != "remove" && seen.Kind != "rename" {
-			if now, err := f.entry(path.Join(dir, seen.Name)); err == nil {
-				change.Entry = &now.Entry
-			}
-		}
-		return change, nil
-	}, nil
+	}
+	return change, false, nil
 }
 
 func (g *Guest) watch(ctx context.Context, r *http.Request, in *rpc.Watch, send func(rpc.WatchEvent) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	next, err := g.openWatch(ctx, r, in)
+	source, err := g.openWatch(ctx, r, in)
 	if err != nil {
 		return err
 	}
-	changes := make(chan *rpc.Change)
+	found := make(chan *rpc.Change)
 	go func() {
 		for ctx.Err() == nil {
-			change, err := next()
+			change, isMark, err := source.next()
+			if isMark {
+				err = engine.ErrMalformed // none was asked for
+			}
 			if err != nil {
 				cancel(err)
 				return
 			}
 			select {
-			case changes <- change:
+			case found <- change:
 			case <-ctx.Done():
 			}
 		}
@@ -78,7 +94,7 @@ func (g *Guest) watch(ctx context.Context, r *http.Request, in *rpc.Watch, send 
 		}
 		event = rpc.WatchEvent{}
 		select {
-		case event.Change = <-changes:
+		case event.Change = <-found:
 		case <-quiet.C:
 			event.KeepAlive = &rpc.Empty{}
 		case <-ctx.Done():
@@ -89,7 +105,10 @@ func (g *Guest) watch(ctx context.Context, r *http.Request, in *rpc.Watch, send 
 
 // poller is a watch whose changes wait to be fetched. Its fields are under Guest.mu.
 type poller struct {
-	stop    context.CancelFunc
+	source *changes
+	stop   context.CancelFunc
+	// waiting has a channel for each poll whose mark is on its way, oldest first.
+	waiting []chan struct{}
 	changes []rpc.Change
 	size    int
 	err     error
@@ -98,7 +117,7 @@ type poller struct {
 func (g *Guest) createWatcher(request context.Context, r *http.Request, in *rpc.Watch) (out rpc.Watcher, err error) {
 	ctx, stop := context.WithCancel(context.Background())
 	defer context.AfterFunc(request, stop)()
-	next, err := g.openWatch(ctx, r, in)
+	source, err := g.openWatch(ctx, r, in)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if err == nil && len(g.watchers) >= maxWatchers {
@@ -108,43 +127,81 @@ func (g *Guest) createWatcher(request context.Context, r *http.Request, in *rpc.
 		stop()
 		return out, err
 	}
-	p := &poller{stop: stop}
+	p := &poller{source: source, stop: stop}
 	out.ID = rand.Text()
 	g.watchers[out.ID] = p
 	go func() {
 		defer stop()
-		for g.keep(p, next) {
+		for g.keep(p) {
 		}
 	}()
 	return out, nil
 }
 
 // keep waits for a change and keeps it. It fails the watch rather than drop one.
-func (g *Guest) keep(p *poller, next func() (*rpc.Change, error)) (more bool) {
-	change, err := next()
+func (g *Guest) keep(p *poller) (more bool) {
+	change, isMark, err := p.source.next()
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if isMark {
+		p.releaseLocked(1)
+		return true
+	}
 	if err == nil && p.size > maxUnpolled {
 		err = rpc.Errorf(rpc.FailedPrecondition, "the watch has ended, since too many changes went unread")
 	}
 	if p.err = err; err != nil {
+		p.releaseLocked(len(p.waiting))
 		return false
 	}
 	p.changes = append(p.changes, *change)
 	p.size += changeSize + len(change.Name)
 	if change.Entry != nil {
-		p.size += len(change.Entry.Path) + len(change.Entry.Target)
+		p.size += sizeOf(change.Entry)
 	}
 	return true
 }
 
-func (g *Guest) pollWatcher(_ context.Context, _ *http.Request, in *rpc.Watcher) (out rpc.Changes, err error) {
+func (p *poller) releaseLocked(polls int) {
+	polls = min(polls, len(p.waiting))
+	for _, marked := range p.waiting[:polls] {
+		close(marked)
+	}
+	p.waiting = p.waiting[polls:]
+}
+
+// catchUp returns a watcher once it has every change that came before the call.
+func (g *Guest) catchUp(ctx context.Context, id string) (*poller, error) {
+	marked := make(chan struct{})
+	g.mu.Lock()
+	p := g.watchers[id]
+	live := p != nil && p.err == nil && (*engine.Sandbox)(g.box).TakesOptions()
+	if live {
+		p.waiting = append(p.waiting, marked)
+	}
+	g.mu.Unlock()
+	if p == nil {
+		return nil, errNoWatcher
+	}
+	// A watch that cannot be marked has ended, or is about to.
+	if !live || p.source.Mark() != nil {
+		return p, nil //nolint:nilerr // its own error follows its changes
+	}
+	select {
+	case <-marked:
+		return p, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (g *Guest) pollWatcher(ctx context.Context, _ *http.Request, in *rpc.Watcher) (out rpc.Changes, err error) {
+	p, err := g.catchUp(ctx, in.ID)
+	if err != nil {
+		return out, err
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	p := g.watchers[in.ID]
-	if p == nil {
-		return out, errNoWatcher
-	}
 	out.Changes, p.changes, p.size = p.changes, nil, 0
 	if len(out.Changes) == 0 {
 		return out, p.err

@@ -36,17 +36,18 @@ type ListDir struct {
 
 // Entry describes a file.
 type Entry struct {
-	Name        string    `json:"name"`
-	Type        string    `json:"type"`
-	Path        string    `json:"path"`
-	Size        int64     `json:"size,string"`
-	Mode        uint32    `json:"mode"`
-	Permissions string    `json:"permissions"`
-	Owner       string    `json:"owner"`
-	Group       string    `json:"group"`
-	Modified    time.Time `json:"modifiedTime"`
-	IsLink      bool      `json:"isSymlink,omitempty"`
-	Target      string    `json:"symlinkTarget,omitempty"`
+	Name        string            `json:"name"`
+	Type        string            `json:"type"`
+	Path        string            `json:"path"`
+	Size        int64             `json:"size,string"`
+	Mode        uint32            `json:"mode"`
+	Permissions string            `json:"permissions"`
+	Owner       string            `json:"owner"`
+	Group       string            `json:"group"`
+	Modified    time.Time         `json:"modifiedTime"`
+	IsLink      bool              `json:"isSymlink,omitempty"`
+	Target      string            `json:"symlinkTarget,omitempty"`
+	Metadata    map[string]string `json:"metadata,omitempty"`
 }
 
 // EntryReply describes the file that a request was about.
@@ -61,9 +62,10 @@ type Entries struct {
 
 // Written describes a file that was uploaded.
 type Written struct {
-	Name string `json:"name"`
-	Type string `json:"type"`
-	Path string `json:"path"`
+	Name     string            `json:"name"`
+	Type     string            `json:"type"`
+	Path     string            `json:"path"`
+	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
 // Watch asks for the changes in a folder.
