@@ -14,6 +14,7 @@ const (
 	Gateway   = "bulkhead-gateway"
 	Helper    = "bulkhead-helper"
 	Converter = "bulkhead-image"
+	Planner   = "bulkhead-dockerfile"
 	Kernel    = "vmlinux"
 	Agent     = "agent.erofs"
 	Root      = "root.erofs"
