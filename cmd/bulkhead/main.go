@@ -109,6 +109,7 @@ func newRootCommand() *cobra.Command {
 	flags.Int64("image-entries", 0, "the same as a `number` of files (default 2000000)")
 	flags.Int64("image-ratio", 0, "the same as a `multiple` of its packed size (default 100)")
 	registerUpstreamFlags(flags)
+	registerMirrorFlag(flags)
 	root.AddCommand(newRunCommand(), newSetupCommand(), newDoctorCommand(), newBenchCommand(), newVerifyCommand(), newImageCommand(), newVolumeCommand(), newTemplateCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
@@ -177,6 +178,7 @@ func engineConfig(cmd *cobra.Command) (config bulkhead.Config, err error) {
 			return config, fmt.Errorf("--%s must be at least 1", name)
 		}
 	}
+	config.RegistryMirrors = registryMirrors(cmd.Flags())
 	if config.Upstream, err = upstreamConfig(cmd.Flags()); err != nil {
 		return config, err
 	}
