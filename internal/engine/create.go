@@ -32,6 +32,15 @@ type Extras struct {
 	Caches []api.Mount
 }
 
+// CheckSpec returns what any Create of spec would be refused for.
+func CheckSpec(spec api.Spec) error {
+	if err := checkSpec(&spec); err != nil {
+		return err
+	}
+	_, err := compilePolicy(spec.Policy)
+	return err
+}
+
 // Create makes a sandbox, and returns once it takes commands.
 func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*Sandbox, error) {
 	ctx, done, err := e.begin(ctx)

@@ -100,6 +100,29 @@ func (s *Store) OpenVolume(m *Mount, sandbox string) (_ *os.File, size int64, er
 	return disk, v.Size, nil
 }
 
+// VolumeUse returns the space that a volume takes on the host, and when it was last written to.
+func (s *Store) VolumeUse(name string) (bytes int64, written time.Time, err error) {
+	defer s.User().Act()()
+	if err := CheckName(name); err != nil {
+		return 0, written, err
+	}
+	var stat unix.Stat_t
+	if err := unix.Stat(s.Path(volumesDir, name, volumeDisk), &stat); err != nil {
+		return 0, written, fmt.Errorf("volume %q: %w", name, err)
+	}
+	return stat.Blocks * 512, time.Unix(stat.Mtim.Unix()), nil
+}
+
+// CheckVolumeFree returns [ErrBusy] if a guest has the volume now.
+func (s *Store) CheckVolumeFree(name string) error {
+	defer s.User().Act()()
+	disk, err := s.lockVolume(name, true, "")
+	if err != nil {
+		return err
+	}
+	return Unlock(disk)
+}
+
 // ErrStale means that a saved guest remembers an older state of a volume.
 var ErrStale = api.ErrStale
 
