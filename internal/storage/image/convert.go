@@ -67,6 +67,8 @@ func convert(ctx context.Context, store calls.Peer, o order) (_ Info, err error)
 	switch o.Source {
 	case fromLayer:
 		return Info{}, c.extend(ctx)
+	case toRegistry:
+		return Info{}, c.push(ctx)
 	case toTar:
 		return Info{}, c.writeTopLayer(ctx)
 	}

@@ -5,67 +5,99 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
-	"net/url"
-	"strings"
-	"time"
-	"unicode"
+	"syscall"
 
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
-
-	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
 )
 
-// maxRetries bounds the retries of one request, and the resumptions of a
-// download that bring no new byte.
-const maxRetries = 4
+// A loginFunc finds the credentials for HOST/REPOSITORY.
+type loginFunc = func(ctx context.Context, repository string) (login.Credentials, error)
 
-// ErrDenied means that the registry refused the credentials, or the lack of them.
-var ErrDenied = api.ErrImageDenied
+func given(c login.Credentials) loginFunc {
+	return func(context.Context, string) (login.Credentials, error) { return c, nil }
+}
 
-// Pull fetches an image from its registry, with the credentials in Docker's
-// config, and stores it under its name. It always asks the registry what the name
-// stands for, and downloads layers only if the store lacks their disk. progress
-// may be nil.
+// pullRequest says what to pull, and the name to store it under. A mirror has a login of its
+// own, so that it never gets the registry's.
+type pullRequest struct {
+	name, as           string
+	login, mirrorLogin loginFunc
+	progress           func(Progress)
+}
+
+// Pull fetches an image from a mirror or its registry, with the credentials that Docker's
+// config has for each, and stores it under its name. It always asks what the name stands for,
+// and downloads only the layers that the store lacks. progress may be nil.
 func (s *Store) Pull(ctx context.Context, name string, progress func(Progress)) (Info, error) {
-	return s.pull(ctx, name, true, progress)
+	return s.pull(ctx, pullRequest{name, name, s.Login, s.Login, progress})
 }
 
 // PullPublic is Pull with no credentials.
 func (s *Store) PullPublic(ctx context.Context, name string, progress func(Progress)) (Info, error) {
-	return s.pull(ctx, name, false, progress)
+	return s.PullAs(ctx, name, name, login.Credentials{}, progress)
 }
 
-func (s *Store) pull(ctx context.Context, name string, logIn bool, progress func(Progress)) (info Info, err error) {
-	if err := CheckOrdinary(name); err != nil {
+// PullAs is Pull with only the credentials given, which are for the registry. It stores the
+// image under the name as.
+func (s *Store) PullAs(ctx context.Context, name, as string, c login.Credentials, progress func(Progress)) (Info, error) {
+	return s.pull(ctx, pullRequest{name, as, given(c), given(login.Credentials{}), progress})
+}
+
+func (s *Store) pull(ctx context.Context, r pullRequest) (Info, error) {
+	if err := CheckOrdinary(r.name); err != nil {
 		return Info{}, err
 	}
-	ref, err := parseReference(name)
+	ref, err := parseReference(r.name)
 	if err != nil {
 		return Info{}, err
 	}
-	order := order{Source: fromRegistry}
-	if logIn {
-		order.Login, err = s.Login(ctx, ref.host+"/"+ref.repository)
-	}
-	if err == nil {
-		info, err = s.newJob(ref, progress).run(ctx, order)
-	}
+	stored, err := parseReference(r.as)
 	if err != nil {
-		return Info{}, fmt.Errorf("pull %s: %w", ref, printableError{err})
+		return Info{}, err
+	}
+	// Each source has a conversion of its own, which holds no other's credentials.
+	try := func(from endpoint, find loginFunc) (Info, error) {
+		c, err := find(ctx, from.Host+"/"+from.Repository)
+		if err != nil {
+			return Info{}, err
+		}
+		return s.newJob(stored, r.progress).run(ctx, order{Source: fromRegistry, Remote: from, Login: c})
+	}
+
+	mirrorsFailures := ""
+	for _, mirror := range s.Registries.mirrorsOf(ref) {
+		info, err := try(mirror, r.mirrorLogin)
+		if err == nil {
+			return info, nil
+		}
+		err = printableError{err}
+		if ctx.Err() != nil || errors.Is(err, ErrLimit) || errors.Is(err, syscall.ENOSPC) {
+			return Info{}, fmt.Errorf("pull %s from the mirror %s: %w", ref, mirror.Host, err)
+		}
+		level := slog.LevelWarn
+		if errors.Is(err, ErrNotFound) {
+			level = slog.LevelDebug
+		}
+		s.Registries.log.Log(ctx, level, "a mirror did not give an image", "image", ref.String(), "mirror", mirror.Host, "error", err)
+		mirrorsFailures += fmt.Sprintf("; before that, the mirror %s: %.300s", mirror.Host, err.Error())
+	}
+	info, err := try(ref.endpoint(), r.login)
+	if err != nil {
+		return Info{}, fmt.Errorf("pull %s: %w%s", ref, printableError{err}, mirrorsFailures)
 	}
 	return info, nil
 }
 
 func (c *conversion) pull(ctx context.Context) (Info, error) {
-	base := &http.Transport{Proxy: http.ProxyFromEnvironment, ForceAttemptHTTP2: true, MaxResponseHeaderBytes: 1 << 20}
-	defer base.CloseIdleConnections()
-	r, err := c.connect(ctx, base)
+	r, err := c.connect(ctx, pullScope)
 	if err != nil {
 		return Info{}, err
 	}
-	body, err := r.openManifest(ctx, descriptor{Digest: c.ref.identifier()})
+	defer r.close()
+	wanted := c.Remote.Identifier
+	body, err := r.openManifest(ctx, descriptor{Digest: wanted})
 	if err != nil {
 		return Info{}, err
 	}
@@ -74,45 +106,14 @@ func (c *conversion) pull(ctx context.Context) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	if got := digestOf(top); c.ref.digest != "" && got != c.ref.digest {
-		return Info{}, mismatch("the manifest", got, c.ref.digest)
+	if got := digestOf(top); validDigest(wanted) && got != wanted {
+		return Info{}, mismatch("the manifest", got, wanted)
 	}
 	p, err := planImage(ctx, r, top)
 	if err != nil {
 		return Info{}, err
 	}
 	return c.run(ctx, p)
-}
-
-// registry is one repository, reached with the OCI distribution API.
-type registry struct {
-	client     *http.Client // nil until the registry has answered
-	host       string
-	prefix     string // of every URL
-	retryDelay time.Duration
-}
-
-func (c *conversion) connect(ctx context.Context, base http.RoundTripper) (*registry, error) {
-	g := &guard{next: base, loopback: isLoopback(c.ref.host), stall: c.StallTimeout}
-	var opts []name.Option
-	if g.loopback {
-		opts = append(opts, name.Insecure) // tries HTTP after HTTPS; certificates are still checked
-	}
-	host, err := name.NewRegistry(c.ref.host, opts...)
-	if err != nil {
-		return nil, err
-	}
-	repo := host.Repo(c.ref.repository)
-	r := &registry{host: c.ref.host, prefix: "https://" + c.ref.host + "/v2/" + c.ref.repository, retryDelay: c.RetryDelay}
-	scopes := []string{repo.Scope(transport.PullScope)}
-	return r, r.retry(ctx, func() error {
-		// The transport changes the scheme to the one on which the registry answered.
-		rt, err := transport.NewWithContext(ctx, host, c.Login.Authenticator(), transport.NewUserAgent(g, "bulkhead"), scopes)
-		if err == nil {
-			r.client = &http.Client{Transport: rt}
-		}
-		return err
-	})
 }
 
 func (r *registry) openManifest(ctx context.Context, d descriptor) (io.ReadCloser, error) {
@@ -141,63 +142,6 @@ func (r *registry) openBlob(ctx context.Context, d descriptor) (io.ReadCloser, e
 		return nil, err
 	}
 	return dl, nil
-}
-
-// do returns a successful response.
-func (r *registry) do(req *http.Request) (resp *http.Response, err error) {
-	err = r.retry(req.Context(), func() (err error) {
-		if resp, err = r.client.Do(req.Clone(req.Context())); err != nil { //nolint:bodyclose // the caller does
-			return err
-		}
-		if err = transport.CheckError(resp, http.StatusOK, http.StatusPartialContent); err != nil {
-			resp.Body.Close()
-		}
-		return err
-	})
-	return resp, err
-}
-
-// retry calls attempt again after a failure that may pass.
-func (r *registry) retry(ctx context.Context, attempt func() error) error {
-	for try := 0; ; try++ {
-		err := attempt()
-		switch {
-		case err == nil:
-			return nil
-		case ctx.Err() != nil:
-			return ctx.Err()
-		case try == maxRetries || !r.mayPass(err):
-			return r.explain(err)
-		}
-		if err := sleep(ctx, r.retryDelay<<try); err != nil {
-			return err
-		}
-	}
-}
-
-// mayPass is true of a busy registry, and of network failures once the registry
-// has answered. Before that they more likely mean a mistyped name.
-func (r *registry) mayPass(err error) bool {
-	if refusal, ok := errors.AsType[*transport.Error](err); ok {
-		return refusal.StatusCode >= 500 || refusal.StatusCode == http.StatusTooManyRequests
-	}
-	return r.client != nil && !errors.Is(err, errPlainHTTP) && !errors.Is(err, ErrLimit)
-}
-
-func (r *registry) explain(err error) error {
-	if refusal, ok := errors.AsType[*transport.Error](err); ok {
-		switch refusal.StatusCode {
-		case http.StatusNotFound:
-			return fmt.Errorf("%w in the registry; check the name and tag (%w)", ErrNotFound, refusal)
-		case http.StatusUnauthorized, http.StatusForbidden:
-			return fmt.Errorf("%w; check the name, or log in with `docker login %s` (%w)", ErrDenied, r.host, refusal)
-		}
-	}
-	// A redirect's URL often holds a signature.
-	if failure, ok := err.(*url.Error); ok { //nolint:errorlint // only the outermost error is replaced
-		err = failure.Err
-	}
-	return fmt.Errorf("registry %s: %w", r.host, err)
 }
 
 // download reads a blob, and resumes it when the connection breaks. A layer is
@@ -252,17 +196,3 @@ func (d *download) Read(p []byte) (int, error) {
 }
 
 func (d *download) Close() error { return d.body.Close() }
-
-// printableError keeps a registry's own words short, and from steering a terminal.
-type printableError struct{ error }
-
-func (e printableError) Unwrap() error { return e.error }
-
-func (e printableError) Error() string {
-	return fmt.Sprintf("%.2000s", strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return ' '
-		}
-		return r
-	}, e.error.Error()))
-}

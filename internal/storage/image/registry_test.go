@@ -31,7 +31,7 @@ type fakeRegistry struct {
 	host string
 
 	mu       sync.Mutex
-	requests map[string]int // by tag or digest
+	requests map[string]int // GETs, by tag or digest
 	// intercept sees each request first, and says whether it has answered.
 	intercept func(w http.ResponseWriter, r *http.Request, id string) bool
 }
@@ -47,7 +47,9 @@ func newRegistry(t testing.TB) *fakeRegistry {
 func (r *fakeRegistry) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	id := path.Base(req.URL.Path)
 	r.mu.Lock()
-	r.requests[id]++
+	if req.Method == http.MethodGet {
+		r.requests[id]++
+	}
 	data, ok := r.blobs[id]
 	intercept := r.intercept
 	r.mu.Unlock()

@@ -64,6 +64,9 @@ func OwnedName(key, name string) (string, error) {
 	return r.String(), nil
 }
 
+// OwnedPrefix starts the stored names of all of a key's own images.
+func OwnedPrefix(key string) string { return ownedPrefix + key + "/" }
+
 // IsInternal reports whether a name is one that no user may see or give. Those of keys' own
 // images are not, since the operator lists, runs and removes them.
 func IsInternal(name string) bool {
