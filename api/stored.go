@@ -57,8 +57,8 @@ type ImageInfo struct {
 	// Digest is that of the index or manifest that the name stood for. A docker
 	// save archive gives its config's, and a plain root that of its tar stream.
 	Digest string `json:"digest"`
-	// Size is the space that the image's disk takes on the host, in bytes.
-	// Images with the same layers share one disk.
+	// Size is the space that the image's layers take on the host, in bytes.
+	// Images store the layers that they share once.
 	Size  int64     `json:"size"`
 	Added time.Time `json:"added"`
 
@@ -70,8 +70,8 @@ type ImageInfo struct {
 	Cmd        []string `json:"cmd,omitempty"`
 }
 
-// ImageProgress says how far a pull or an import has come. It is reported often,
-// on the caller's goroutine.
+// ImageProgress says how far a pull, an import or a push has come. It is reported often,
+// one call at a time.
 type ImageProgress struct {
 	// Waiting is set while another pull converts the same layers.
 	Waiting bool

@@ -14,13 +14,18 @@ var maxOwnImages = 1000
 // refuses a key that has no disk left or too many images, and counts this one until release,
 // which must follow whether or not the image was made.
 func (s *Server) reserveImage(ctx context.Context, who caller, name string) (stored string, release func(), err error) {
-	if stored, err = image.NewName(name); err != nil {
+	if name, err = image.NewName(name); err != nil {
 		return "", nil, err
 	}
+	return s.reserveName(ctx, who, name)
+}
+
+// reserveName is reserveImage of a name that is checked, and may have a digest.
+func (s *Server) reserveName(ctx context.Context, who caller, name string) (stored string, release func(), err error) {
 	if who.operator {
-		return stored, s.countStored, nil
+		return name, s.countStored, nil
 	}
-	if stored, err = image.OwnedName(who.Name, stored); err != nil {
+	if stored, err = image.OwnedName(who.Name, name); err != nil {
 		return "", nil, err
 	}
 	defer s.lockShelf(who)()
@@ -49,10 +54,9 @@ func (s *Server) ownImageNames(who caller) map[string]bool {
 		}
 	}
 	s.mu.Unlock()
-	for _, found := range s.images() {
-		if owner, _ := image.SplitOwned(found.Name); owner == who.Name {
-			names[found.Name] = true
-		}
+	stored, _ := s.engine.ImageStore().ListPrefix(image.OwnedPrefix(who.Name)) // a listing logs those that cannot be read
+	for _, info := range stored {
+		names[info.Name] = true
 	}
 	return names
 }
@@ -71,14 +75,12 @@ func (c caller) showImage(info api.ImageInfo) api.ImageInfo {
 }
 
 // imageBytes returns what a key's own images and those that it holds take together.
-func imageBytes(all []image.Info, key string, held map[string]string) (total int64) {
-	counted := map[string]bool{}
+func imageBytes(all []image.Info, key string, held map[string]string) int64 {
+	var keys []image.Info
 	for _, info := range all {
-		owner, _ := image.SplitOwned(info.Name)
-		if (owner == key || held[info.Name] != "") && !counted[info.DiskID] {
-			counted[info.DiskID] = true
-			total += info.Size
+		if owner, _ := image.SplitOwned(info.Name); owner == key || held[info.Name] != "" {
+			keys = append(keys, info)
 		}
 	}
-	return total
+	return image.TotalSize(keys)
 }

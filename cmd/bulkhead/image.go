@@ -15,7 +15,7 @@ import (
 )
 
 func newImageCommand() *cobra.Command {
-	return group("image", "Pull, import, list and remove images",
+	return group("image", "Pull, push, import, export, name, list and remove images",
 		withStore(&cobra.Command{
 			Use: "pull REF", Short: "Fetch an image from its registry, and print its digest", Args: cobra.ExactArgs(1),
 			Example: "  bulkhead image pull registry.example.com/team/app:1.2",
@@ -25,6 +25,8 @@ func newImageCommand() *cobra.Command {
 			Example: "  bulkhead image import ./rootfs base:1\n" +
 				"  docker save app:1 | bulkhead image import - app:1",
 		}, importImage),
+		newPushCommand(), newExportCommand(),
+		withStore(&cobra.Command{Use: "tag NAME NEW_NAME", Short: "Give an image another name", Args: cobra.ExactArgs(2)}, tagImage),
 		withStore(withJSONFlag(&cobra.Command{Use: "ls", Short: "List the stored images", Args: cobra.NoArgs}), listImages),
 		withStore(&cobra.Command{Use: "rm NAME...", Short: "Remove images that no sandbox runs", Args: cobra.MinimumNArgs(1)}, removeImages))
 }
@@ -53,6 +55,11 @@ func importImage(cmd *cobra.Command, s store, args []string) error {
 	return err
 }
 
+func tagImage(cmd *cobra.Command, s store, args []string) error {
+	_, err := s.TagImage(cmd.Context(), args[0], args[1])
+	return err
+}
+
 func listImages(cmd *cobra.Command, s store, _ []string) error {
 	infos, err := s.Images()
 	return errors.Join(err, printList(cmd, infos, "NAME\tDIGEST\tSIZE\tADDED", func(i bulkhead.ImageInfo) string {
@@ -67,7 +74,7 @@ func removeImages(_ *cobra.Command, s store, names []string) (err error) {
 	return err
 }
 
-// imageProgress shows a pull or an import on w: a bar on a terminal, and otherwise
+// imageProgress shows a pull, a push or an import on w: a bar on a terminal, and otherwise
 // a line for each layer. It writes nothing until report is called. done erases
 // the bar, and may be called twice.
 func imageProgress(w io.Writer) (report func(bulkhead.ImageProgress), done func()) {

@@ -28,13 +28,13 @@ func keyAction(action func(*cobra.Command, keys.Dir, []string) error) func(*cobr
 
 func newKeyCommand() *cobra.Command {
 	quota := keys.DefaultQuota
-	var images []string
+	var images, pushes []string
 	create := &cobra.Command{
 		Use:   "create NAME",
 		Short: "Make a key, and print it this once",
 		Args:  cobra.ExactArgs(1),
 		RunE: keyAction(func(cmd *cobra.Command, dir keys.Dir, args []string) error {
-			secret, err := dir.Create(args[0], quota, images...)
+			secret, err := dir.Add(keys.Key{Name: args[0], Quota: quota, Images: images, Pushes: pushes})
 			if err != nil {
 				return err
 			}
@@ -52,6 +52,7 @@ func newKeyCommand() *cobra.Command {
 	flags.Int64Var(&quota.Snapshots, "snapshots", quota.Snapshots, "the `number` of snapshots that it may have")
 	flags.Int64Var(&quota.Rate, "rate", quota.Rate, "`requests` a second")
 	flags.StringArrayVar(&images, "image", nil, "let it use the private images of this `name`, which may end in *")
+	flags.StringArrayVar(&pushes, "push", nil, "let it push to this `name` with the daemon's credentials; it may end in *")
 	flags.Lookup("memory").DefValue, flags.Lookup("disk").DefValue = imageSize(quota.Memory), imageSize(quota.Disk)
 	return group("key", "Make, list and remove the daemon's API keys", create, withJSONFlag(&cobra.Command{
 		Use:   "ls",

@@ -69,7 +69,7 @@ systemd shuts the host down it suspends them first, as "bulkhead drain" does.`,
 	flags.StringVar(&f.monitor, "monitor", "", "serve metrics and health checks to anyone, on this TCP `address`")
 	flags.StringVar(&c.Domain, "domain", "", "pass requests for PORT-ID.`domain` to that port of that sandbox")
 	flags.StringArrayVar(&f.templates, "template", nil, "let anyone name a root, as `NAME=KIND:WHAT[,cpus=N][,cpu-model=MODEL][,memory=SIZE][,disk=SIZE]`; KIND is image, rootfs or snapshot")
-	flags.StringArrayVar(&c.Registries, "registry", nil, "let keys name the images on this `host`, or with \""+daemon.DefaultRegistry+"\" those that name none")
+	flags.StringArrayVar(&c.Registries, "registry", nil, "let keys pull from and push to this `host`, or with \""+daemon.DefaultRegistry+"\" that of names with no host")
 	flags.StringArrayVar(&f.ceiling.allow, "allow", nil, "let keys' sandboxes reach what `rule` names, such as public")
 	flags.StringArrayVar(&f.ceiling.deny, "deny", nil, "refuse them what `rule` names, whatever is allowed")
 	flags.StringArrayVar(&f.ceiling.files, "policy", nil, "read those rules from this `file`")

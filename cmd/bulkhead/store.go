@@ -20,6 +20,9 @@ type store interface {
 	ImportImage(ctx context.Context, path, name string, progress func(api.ImageProgress)) (api.ImageInfo, error)
 	Images() ([]api.ImageInfo, error)
 	RemoveImage(name string) error
+	TagImage(ctx context.Context, name, newName string) (api.ImageInfo, error)
+	ExportImage(ctx context.Context, name string, w io.Writer) error
+	PushImage(ctx context.Context, name string, options api.PushOptions) (digest string, err error)
 	CreateVolume(api.Volume) (api.Volume, error)
 	Volumes() ([]api.Volume, error)
 	RemoveVolume(name string) error
@@ -56,7 +59,7 @@ func withStore(cmd *cobra.Command, action func(*cobra.Command, store, []string) 
 	return cmd
 }
 
-// daemonStore reports no progress.
+// daemonStore reports no progress of an import.
 type daemonStore struct {
 	ctx    context.Context
 	client *client.Client
@@ -71,8 +74,20 @@ func (d daemonStore) CreateVolume(v api.Volume) (api.Volume, error) {
 	return d.client.CreateVolume(d.ctx, v)
 }
 
-func (d daemonStore) PullImage(ctx context.Context, name string, _ func(api.ImageProgress)) (api.ImageInfo, error) {
-	return d.client.PullImage(ctx, name)
+func (d daemonStore) PullImage(ctx context.Context, name string, progress func(api.ImageProgress)) (api.ImageInfo, error) {
+	return d.client.FollowPull(ctx, name, progress)
+}
+
+func (d daemonStore) TagImage(ctx context.Context, name, newName string) (api.ImageInfo, error) {
+	return d.client.TagImage(ctx, name, newName)
+}
+
+func (d daemonStore) ExportImage(ctx context.Context, name string, w io.Writer) error {
+	return d.client.ExportImage(ctx, name, w)
+}
+
+func (d daemonStore) PushImage(ctx context.Context, name string, options api.PushOptions) (string, error) {
+	return d.client.PushImage(ctx, name, options)
 }
 
 func (d daemonStore) ImportImage(ctx context.Context, path, name string, _ func(api.ImageProgress)) (api.ImageInfo, error) {

@@ -17,6 +17,9 @@ func (e *Engine) openImages(o *Options) (err error) {
 	}
 	l := e.config.ImageLimits
 	e.images.Limits = image.Limits{Size: l.Size, Ratio: l.Ratio, Entries: l.Entries, Metadata: l.Metadata}
+	if err := e.images.Registries.SetMirrors(e.config.RegistryMirrors, e.log); err != nil {
+		return err
+	}
 	// Only a process that stays root, on the real host, has privilege to keep from an image.
 	if os.Geteuid() == 0 && o.Front == nil && o.Jails == nil {
 		e.images.Converter = &image.Converter{Program: e.asset(assets.Converter), IDs: e.jailIDs()}
@@ -78,17 +81,15 @@ func (e *Engine) ImportImage(ctx context.Context, path, name string, progress fu
 // Images lists the stored images in order of name. If some cannot be read, it
 // returns the others along with the error.
 func (e *Engine) Images() ([]api.ImageInfo, error) {
-	stored, err := e.images.List()
-	infos := make([]api.ImageInfo, 0, len(stored))
-	for _, info := range stored {
-		if !image.IsInternal(info.Name) {
-			infos = append(infos, DescribeImage(info))
-		}
+	stored, err := e.images.ListVisible()
+	infos := make([]api.ImageInfo, len(stored))
+	for i, info := range stored {
+		infos[i] = DescribeImage(info)
 	}
 	return infos, err
 }
 
-// RemoveImage removes a name, and with a disk's last name the disk.
+// RemoveImage removes a name, and the layers that no other image has.
 func (e *Engine) RemoveImage(name string) error {
 	if err := image.CheckVisible(name); err != nil {
 		return err

@@ -32,8 +32,13 @@ func checkGrants(grants []string) error {
 
 // Grants reports whether the key may use an image though it is private. A grant with no
 // tag covers every tag and digest.
-func (k *Key) Grants(image string) bool {
-	return slices.ContainsFunc(k.Images, func(grant string) bool {
+func (k *Key) Grants(image string) bool { return covers(k.Images, image) }
+
+// GrantsPush reports whether the key may push to a name with the daemon's credentials.
+func (k *Key) GrantsPush(image string) bool { return covers(k.Pushes, image) }
+
+func covers(grants []string, image string) bool {
+	return slices.ContainsFunc(grants, func(grant string) bool {
 		start, open := strings.CutSuffix(grant, "*")
 		rest, ok := strings.CutPrefix(image, start)
 		return ok && (open || rest == "" || strings.ContainsAny(rest[:1], ":@") && !strings.Contains(rest, "/"))

@@ -56,6 +56,8 @@ type Key struct {
 	ID string `json:"id,omitempty"`
 	// Images names the private images that it may use. A name may end in *.
 	Images []string `json:"images,omitempty"`
+	// Pushes names, in the same way, those that it may push with the daemon's credentials.
+	Pushes []string `json:"pushes,omitempty"`
 }
 
 type file struct {
@@ -87,19 +89,25 @@ func hash(secret string) string {
 
 // Create makes a key, and returns its secret, which cannot be had again.
 func (d Dir) Create(name string, q Quota, images ...string) (secret string, err error) {
+	return d.Add(Key{Name: name, Quota: q, Images: images})
+}
+
+// Add is Create of a key with any grants. It sets the key's ID and time itself.
+func (d Dir) Add(key Key) (secret string, err error) {
+	name, q := key.Name, key.Quota
 	if !validName(name) {
 		return "", fmt.Errorf("key name %.40q: use up to %d lower-case letters, digits and dashes", name, maxName)
 	}
 	if min(q.Sandboxes, q.CPUs, q.Memory, q.Disk, q.Snapshots) < 0 || q.Rate < 1 || q.Rate > 1e6 {
 		return "", errors.New("a quota cannot be negative, and the rate is from 1 to 1,000,000")
 	}
-	if err := checkGrants(images); err != nil {
+	if err := errors.Join(checkGrants(key.Images), checkGrants(key.Pushes)); err != nil {
 		return "", err
 	}
 	random := make([]byte, secretBytes)
 	_, _ = rand.Read(random) // it never fails
 	secret = prefix + hex.EncodeToString(append(random, name...))
-	key := Key{Name: name, Created: time.Now().UTC(), Quota: q, ID: rand.Text(), Images: images}
+	key.Created, key.ID = time.Now().UTC(), rand.Text()
 	if err := d.write(d.path(name), file{version, key, hash(secret)}, wholefile.Refuse); errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("key %q already exists", name)
 	} else if err != nil {
