@@ -21,7 +21,7 @@ program_disk() {
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
 compile bin/ "-X main.version=$version -E main.start" ./cmd/bulkhead
-compile bin/ '-s -w' ./cmd/bulkhead-{emulate,guest,helper,image} ./bench/internal/load ./verify/internal/probe
+compile bin/ '-s -w' ./cmd/bulkhead-{builder,dockerfile,emulate,guest,helper,image} ./bench/internal/load ./verify/internal/probe
 # A go:debug line cannot set disablethp.
 compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-vmm),disablethp=1" ./cmd/bulkhead-vmm
 compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-gateway),disablethp=1" ./cmd/bulkhead-gateway
@@ -29,9 +29,9 @@ compile bin/ '-s -w -E main.start' ./bench/internal/echo
 
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
-for program in bulkhead-{vmm,gateway,helper,image}; do publish "$work/bin/$program" "$assets/$program"; done
+for program in bulkhead-{vmm,gateway,helper,image,dockerfile}; do publish "$work/bin/$program" "$assets/$program"; done
 publish "$work/bin/probe" "$assets/bulkhead-probe"
 go run ./cmd/internal/mkroots >"$work/bin/public-roots.pem"
-program_disk agent.erofs init=bulkhead-guest public-roots.pem=public-roots.pem dev proc lower disk root
+program_disk agent.erofs init=bulkhead-guest builder=bulkhead-builder public-roots.pem=public-roots.pem dev proc lower disk root
 program_disk bench.erofs echo=echo load=load dev
 program_disk probe.erofs init=probe dev

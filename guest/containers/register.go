@@ -1,6 +1,7 @@
 package containers
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"os"
@@ -46,6 +47,21 @@ func (f Files) Register() error {
 	return nil
 }
 
+// Registered lists the files that Register may have made in the root at top.
+func Registered(top string) []string {
+	made := []string{hookFile(jobTrust), hookFile(jobUntrust), podmanSettings}
+	// A true runc may have taken the script's place.
+	if info, err := os.Lstat(top + runtimeScript); err != nil || !info.Mode().IsRegular() || info.Size() > unix.PathMax {
+		return made
+	}
+	if script, _ := os.ReadFile(top + runtimeScript); bytes.HasPrefix(script, []byte("#!/dev/")) && bytes.HasSuffix(script, []byte(" "+jobRuntime+"\n")) {
+		made = append(made, runtimeScript)
+	}
+	return made
+}
+
+func hookFile(job string) string { return podmanHooks + "/bulkhead-" + job + ".json" }
+
 // registerWithPodman follows oci-hooks(5) and containers.conf(5). A hook of the stage "precreate"
 // could set the variables too, but makes every build fail.
 func (f Files) registerWithPodman() error {
@@ -57,7 +73,7 @@ func (f Files) registerWithPodman() error {
 		if err != nil {
 			return err
 		}
-		if err := create(podmanHooks+"/bulkhead-"+job+".json", description, 0o644); err != nil {
+		if err := create(hookFile(job), description, 0o644); err != nil {
 			return err
 		}
 	}

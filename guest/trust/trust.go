@@ -5,13 +5,15 @@
 // a bounded amount, and never leaves the root's own mount. So it waits on no FIFO or FUSE server,
 // and changes no volume. Install and Remove need no /proc, no /dev and no other program.
 //
-// Its one lock is changing.
+// Its locks are changing, and then the flock of lockInstallation, which a watcher never waits for.
 package trust
 
 import (
 	"bytes"
 	"errors"
 	"sync"
+
+	"golang.org/x/sys/unix"
 )
 
 // ownFolder holds the CA, the record, and the files that other stores refer to.
@@ -48,6 +50,9 @@ func InstallLazily(ca []byte, publicRoots func() ([]byte, error)) error {
 // Remove takes out what Install added, also from the stores that have been rebuilt since. It
 // keeps every other change. With nothing installed, it does nothing.
 func Remove() error { return remove("/") }
+
+// RemoveFrom is Remove for the root at top.
+func RemoveFrom(top string) error { return remove(top) }
 
 func install(top string, caPEM []byte, publicRoots func() ([]byte, error)) error {
 	ca, err := parseCertificate(caPEM)
@@ -91,12 +96,37 @@ func remove(top string) error {
 	defer r.close()
 	changing.Lock()
 	defer changing.Unlock()
+	// The watcher of another process would otherwise put the CA back in each store that this changes.
+	unlock, err := r.lockInstallation(unix.LOCK_EX)
+	if err != nil {
+		return unlessAbsent(err)
+	}
+	defer unlock()
 
 	in, err := load(r)
 	if in == nil {
 		return err
 	}
 	return errors.Join(err, in.remove())
+}
+
+// lockInstallation takes an flock on ownFolder. It returns errBusy if it may not wait.
+func (r root) lockInstallation(how int) (unlock func(), err error) {
+	fd, err := r.open(ownFolder, unix.O_RDONLY|unix.O_DIRECTORY)
+	if err != nil {
+		return nil, err
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(fd, how)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, r.failure("lock", ownFolder, errBusy)
+	}
+	return func() {
+		_ = unix.Flock(fd, unix.LOCK_UN) // a child between its fork and its exec has the descriptor too
+		_ = unix.Close(fd)
+	}, nil
 }
 
 func newInstallation(r root, ca *certificate, made *record) *installation {

@@ -168,6 +168,11 @@ func (w *watcher) fileEventLocked(events []byte) int {
 
 // catchUpLocked makes up for events that were lost.
 func (w *watcher) catchUpLocked() {
+	unlock, err := w.root.lockInstallation(unix.LOCK_EX | unix.LOCK_NB)
+	if err != nil {
+		return // the CA is gone, or going
+	}
+	defer unlock()
 	in, _ := load(w.root)
 	if in == nil {
 		return
@@ -271,6 +276,11 @@ func (w *watcher) amendLocked(store string) error {
 	if !w.root.exists(store) {
 		return nil
 	}
+	unlock, err := w.root.lockInstallation(unix.LOCK_EX | unix.LOCK_NB)
+	if err != nil {
+		return unlessAbsent(err)
+	}
+	defer unlock()
 	in, err := load(w.root)
 	if in == nil {
 		return err
