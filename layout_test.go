@@ -88,11 +88,12 @@ func TestProgramsImportLittle(t *testing.T) {
 	for path, heavy := range map[string]string{
 		"./cmd/bulkhead-vmm": perSandbox, "./cmd/bulkhead-guest": perSandbox,
 		// Nothing that runs as root has a server or a client of the network's.
-		"./cmd/bulkhead-helper":  `^net/http$|^archive/|/gateway$`,
-		"./cmd/bulkhead-gateway": `/internal/(engine|storage)`,
-		"./client":               `/internal/(engine|storage)|/vmm$|netlink|nftables`,
-		".":                      `/daemon|prometheus|cobra|^testing$`,
-		"./cmd/bulkhead":         `/emulate$|kin-openapi|^testing$|^runtime/cgo$`,
+		"./cmd/bulkhead-helper":     `^net/http$|^archive/|/gateway$`,
+		"./cmd/bulkhead-dockerfile": `/internal/storage|/internal/engine$`,
+		"./cmd/bulkhead-gateway":    `/internal/(engine|storage)`,
+		"./client":                  `/internal/(engine|storage)|/vmm$|netlink|nftables|buildkit`,
+		".":                         `/daemon|prometheus|cobra|buildkit|^testing$`,
+		"./cmd/bulkhead":            `/emulate$|kin-openapi|buildkit|^testing$|^runtime/cgo$`,
 	} {
 		imports := goList(t, "-deps", path)
 		require.Contains(t, imports, module+"/api")

@@ -119,6 +119,7 @@ func newRootCommand() *cobra.Command {
 			return err
 		},
 	})
+	root.AddCommand(buildCommands()...)
 	root.AddCommand(daemonCommands()...)
 	return root
 }
