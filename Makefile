@@ -10,10 +10,11 @@
 # make host-test         those that need root or KVM; PKG=./dir and RUN=regexp narrow them,
 #                        and EMULATE='--cpu intel' chooses their host. docs/emulated-host.md
 #                        has the other variables
-# make software          the root of the slow host tests, for running one with host-test
+# make software          the roots of the slow host tests, for running one with host-test
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
+# make bench-interpreter the code interpreter's, with a template made of the tests' image
 # make dist              a tarball and a .deb in out/dist; MAINTAINER names their maker,
 #                        and BUSYBOX_SOURCE=FILE the source of a BUSYBOX
 # make lint, make clean
@@ -25,8 +26,8 @@ $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=
 
-.PHONY: build binaries kernel userland fixtures software run test test-full unit-test emulate-test host-test \
-	soak fuzz bench dist lint clean run-tools test-tools
+.PHONY: build binaries kernel userland sdks fixtures software run test test-full unit-test emulate-test host-test \
+	soak fuzz bench bench-interpreter dist lint clean run-tools test-tools
 .NOTPARALLEL:
 
 build: binaries userland kernel
@@ -44,12 +45,16 @@ test-tools:
 	@scripts/install-packages.sh test
 	@scripts/s3.sh
 
-fixtures: test-tools
-	@scripts/fixtures.sh
+sdks: test-tools
 	@scripts/sdks.sh
+	@scripts/interpreter.sh
+
+fixtures: sdks
+	@scripts/fixtures.sh
 
 software: test-tools
 	@scripts/fixture-software.sh
+	@scripts/fixture-interpreter.sh
 
 run: run-tools build
 	@scripts/run.sh
@@ -62,6 +67,8 @@ test-full: test-tools build fixtures software
 
 emulate-test: build
 
+unit-test: sdks
+
 unit-test emulate-test: test-tools
 	@scripts/test.sh $(@:-test=)
 
@@ -73,6 +80,10 @@ soak: test-tools build fixtures software
 
 bench: run-tools build
 	@scripts/bench.sh
+
+bench-interpreter: test-tools build
+	@scripts/fixture-interpreter.sh
+	@scripts/bench-interpreter.sh
 
 dist: run-tools build
 	@scripts/dist.sh

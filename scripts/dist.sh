@@ -34,7 +34,7 @@ tree=$stage/$name
 doc=$tree/share/doc/bulkhead
 rm -rf "$stage"
 install -D -m 755 -t "$tree/bin" "$out"/bin/bulkhead{,-emulate}
-install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,gateway,helper,image,probe}
+install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,gateway,helper,image,dockerfile,probe}
 install -m 644 -t "$tree/lib/bulkhead" "$assets"/{agent,root,bench,probe}.erofs
 install -D -m 644 -t "$tree/lib/systemd/system" deploy/packaging/bulkhead.service
 for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functions/_bulkhead fish:fish/vendor_completions.d/bulkhead.fish; do
@@ -42,6 +42,7 @@ for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functio
 done
 install -D -m 644 -t "$doc" README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE kernel-config/x86_64.config
 install -D -m 644 -t "$doc/docs" docs/*
+find templates -type f ! -name "*.pyc" -exec install -D -m 644 {} "$tree/share/bulkhead/{}" \;
 
 # The kernel comes from the cache by its source's content, so the two cannot differ.
 source=${KERNEL_SOURCE:-$(printf '%s\n' /usr/src/linux-source-*.tar.* | sort -V | sed -n '/-6\.12\./{p;q};$p')}

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs E2B's SDKs, at the versions in tests/testdata/e2b, under out/fixtures/e2b,
+# Installs E2B's SDKs and CLI, at the versions in tests/testdata/e2b, under out/fixtures/e2b,
 # along with links to a Python and a Node that can run them.
 . "$(dirname "$0")/lib.sh"
 lock sdks

@@ -1,0 +1,17 @@
+"""A code interpreter for E2B's SDKs, on Jupyter's kernels.
+
+It runs inside a guest, listens on loopback and trusts whoever reaches it: the daemon decides who may.
+
+The server's process has `web`, `contexts`, `process`, `languages` and `events`. Each Python
+context is a process with `kernel`, `generators`, `results` and `charts`.
+
+Locks are taken in this order: `Process.turn`, `Contexts._lock`, `Context._lock`.
+"""
+
+
+class Refusal(Exception):
+    """A request that cannot be served, with its HTTP status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,2 @@
+// Package interpreter tests the code interpreter's server with no guest, as a process on loopback.
+package interpreter
