@@ -46,6 +46,9 @@ type Options struct {
 	// Python is a root disk, or else an image, that has python3. Without one the group
 	// "python" is left out.
 	Python string
+	// Interpreter names a template of the code interpreter, in Config.StateDir itself. Without
+	// one the group "interpreter" is left out.
+	Interpreter string
 
 	// Clock names the clock of an emulated host. Leave it empty on hardware.
 	Clock string
@@ -63,6 +66,7 @@ var groups = []group{
 	{"create", measureCreate},
 	{"command", measureCommand},
 	{"python", measurePython},
+	{"interpreter", measureInterpreter},
 	{"fork", measureFork},
 	{"snapshot", measureSnapshot},
 	{"rate", measureRate},
@@ -115,6 +119,7 @@ func Run(ctx context.Context, o Options) (_ *Report, err error) {
 		return nil, err
 	}
 	parent := cmp.Or(o.Config.StateDir, bulkhead.DefaultStateDir)
+	run.templatesDir = parent
 	if err := os.MkdirAll(parent, 0o700); err != nil {
 		return nil, err
 	}
@@ -145,6 +150,8 @@ type run struct {
 	options  *Options
 	report   *Report
 	counters *counters
+	// templatesDir is the state folder that the benchmarks' own is in.
+	templatesDir string
 	peers
 }
 

@@ -68,6 +68,10 @@ func (s *session) open(spares bool, upstream bulkhead.Upstream) (*bulkhead.Engin
 	if spares {
 		config.Spares = 1
 	}
+	return s.openWith(config)
+}
+
+func (s *session) openWith(config bulkhead.Config) (*bulkhead.Engine, error) {
 	engine, err := bulkhead.Open(config)
 	if err == nil {
 		s.cleanup.Close(engine)

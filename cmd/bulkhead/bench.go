@@ -49,11 +49,12 @@ func newBenchCommand() *cobra.Command {
 	flags.StringVar(&options.Firecracker, "firecracker", "", "measure this `program` too")
 	flags.StringVar(&options.FirecrackerJailer, "firecracker-jailer", "", "and again under this `program`")
 	flags.StringVar(&options.Python, "python", "", "a root disk or an `image` that has python3")
+	flags.StringVar(&options.Interpreter, "interpreter", "", "a `template` of the code interpreter")
 	flags.StringArrayVar(&from, "from", nil, "measure nothing, and print this JSON `file`; several are pooled")
 	flags.BoolVar(&benchstat, "benchstat", false, "print Go's benchmark format")
 	flags.BoolVar(&html, "html", false, "print a page with plots")
 	cmd.MarkFlagsMutuallyExclusive("json", "benchstat", "html")
-	for _, name := range []string{"only", "samples", "crowd", "retries", "firecracker", "firecracker-jailer", "python"} {
+	for _, name := range []string{"only", "samples", "crowd", "retries", "firecracker", "firecracker-jailer", "python", "interpreter"} {
 		cmd.MarkFlagsMutuallyExclusive("from", name)
 	}
 	return cmd
