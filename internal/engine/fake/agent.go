@@ -123,9 +123,9 @@ func (v *VMM) processLocked(id uint64) *protocol.Process {
 	return nil
 }
 
-// serveHTTP answers one request on port 80, with the guest's name and the request's head.
+// serveHTTP answers one request on port 80 or the code interpreter's, with the guest's name and the request's head.
 func (v *VMM) serveHTTP(conn *protocol.Conn, stream io.Writer, port uint16) {
-	if port != 80 {
+	if port != 80 && port != 49999 {
 		_ = conn.Send(protocol.Reply{Error: protocol.NewError(unix.ECONNREFUSED)})
 		return
 	}
