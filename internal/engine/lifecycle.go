@@ -86,7 +86,8 @@ func (s *Sandbox) suspend(ctx context.Context, now status, why string, stop func
 func (s *Sandbox) shelve(ctx context.Context, next status, why string) error {
 	defer s.holdUses()()
 	r, wasRunning := next.run, next.state == api.Running
-	r.Sync(ctx) // for a restart, which has only the disks
+	r.Sync(ctx)           // for a restart, which has only the disks
+	_ = r.SyncPaused(ctx) // a guest that will not is in no worse state than before
 	stored, err := s.capture(ctx, r, true)
 	if err == nil {
 		defer stored.Release()
@@ -149,6 +150,9 @@ func (s *Sandbox) resume(ctx context.Context, now status) error {
 		return err
 	}
 
+	if _, err := s.engine.machines(); err != nil {
+		return err
+	}
 	admitted, err := s.admitUnlessAlive(now)
 	if err != nil {
 		return err

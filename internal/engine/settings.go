@@ -97,6 +97,7 @@ func (s settings) with(spec *api.Spec, extras Extras) settings {
 	s.Limits = cmp.Or(spec.Limits, s.Limits)
 	s.Checkpoints, s.Labels, s.Tenant = spec.Checkpoints, maps.Clone(spec.Labels), extras.Tenant
 	s.Life = Life{Timeout: spec.Timeout, SuspendOnTimeout: spec.SuspendOnTimeout, AutoResume: spec.AutoResume, Retention: extras.Retention}
+	s.Life.FilesOnTimeout = extras.FilesOnTimeout
 	return s
 }
 
