@@ -37,17 +37,17 @@ func (e *Engine) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 	if err := image.CheckVisible(spec.Image); err != nil {
 		return nil, err
 	}
-	box, err := e.inner().Create(ctx, spec, engine.Extras{})
+	box, err := e.create(ctx, spec)
 	return (*Sandbox)(box), err
 }
 
 // Warm does ahead of time what a Create of spec would otherwise wait for: it
-// pulls the image, fills the boot cache, and readies the spare jails.
+// pulls the image, fills the boot cache or makes a template's snapshot, and readies the spare jails.
 func (e *Engine) Warm(ctx context.Context, spec Spec) error {
 	if err := image.CheckVisible(spec.Image); err != nil {
 		return err
 	}
-	return e.inner().Warm(ctx, spec)
+	return e.warm(ctx, spec)
 }
 
 // Sandbox returns one of this engine's sandboxes, or a suspended one from the

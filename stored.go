@@ -5,7 +5,7 @@ func (e *Engine) Snapshot(name string) (Snapshot, error) { return e.inner().Snap
 
 // Snapshots lists the stored snapshots, oldest first. If some cannot be read, it
 // returns the others along with the error.
-func (e *Engine) Snapshots() ([]Snapshot, error) { return e.inner().Snapshots() }
+func (e *Engine) Snapshots() ([]Snapshot, error) { return withoutTemplates(e.inner().Snapshots()) }
 
 // RemoveSnapshot removes a snapshot, and frees the layers that nothing else uses.
 // Sandboxes that were made from it go on.

@@ -3,6 +3,11 @@ package daemon
 import (
 	"context"
 	"net/http"
+	"strings"
+
+	"github.com/bulkhead-vm/bulkhead/internal/engine/build"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 )
 
 // load is what some sandboxes take.
@@ -98,7 +103,7 @@ func (s *Server) release(c *claim) {
 	close(c.done)
 }
 
-// countStored brings each key's total of volumes, snapshots and images up to date.
+// countStored brings each key's total of what it has stored up to date.
 func (s *Server) countStored() {
 	s.counting.Lock()
 	defer s.counting.Unlock()
@@ -106,7 +111,7 @@ func (s *Server) countStored() {
 	for _, v := range s.volumes(theOperator) {
 		totals[v.Labels[labelOwner]] += v.Size
 	}
-	for _, snapshot := range s.snapshots(theOperator) {
+	for _, snapshot := range s.storedSnapshots() {
 		owner := snapshot.Labels[labelOwner]
 		snapshots[owner] = append(snapshots[owner], snapshot.Name)
 	}
@@ -114,8 +119,7 @@ func (s *Server) countStored() {
 	images, _ := s.engine.ImageStore().List() // a listing logs those that cannot be read
 	for _, key := range all {
 		totals[key.Name] += s.engine.SnapshotBytes(snapshots[key.Name]...)
-		held, _ := s.keys.Images(key.Name) // nor can it get an image
-		totals[key.Name] += imageBytes(images, key.Name, held)
+		totals[key.Name] += s.imageAndCacheBytes(key.Name, images) + s.uploads.size(key.Name)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -125,4 +129,22 @@ func (s *Server) countStored() {
 	for name, total := range totals {
 		s.tenant(name).storedBytes = total
 	}
+}
+
+// imageAndCacheBytes counts once each layer of a key's own images, its templates', those that it has
+// pulled, and the steps that its builds have cached.
+func (s *Server) imageAndCacheBytes(key string, all []image.Info) int64 {
+	held, _ := s.keys.Images(key) // a key that cannot read these can get no image
+	prefix := templates.ImagePrefix(key)
+	var its []image.Info
+	for _, info := range all {
+		if owner, _ := image.SplitOwned(info.Name); owner == key || held[info.Name] != "" || strings.HasPrefix(info.Name, prefix) {
+			its = append(its, info)
+		}
+	}
+	cached, err := build.CacheBytes(s.engine, key, its...)
+	if err != nil {
+		s.log.Error("some of a key's build cache cannot be read", "key", key, "error", err)
+	}
+	return image.TotalSize(its) + cached
 }

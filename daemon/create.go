@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 )
 
 const (
@@ -33,37 +34,67 @@ type order struct {
 	spec      api.Spec
 	record    record
 	retention time.Duration
+	// filesOnTimeout has a timeout keep no memory.
+	filesOnTimeout bool
 	// noNetwork is set if the root is a snapshot that has no network device.
 	noNetwork bool
 	// shared is set if the root is one of the daemon's templates, which anyone may use.
 	shared bool
+	// template, if set, is the root.
+	template *templates.Found
 }
 
-// useTemplate makes name the root, if it is one of the caller's snapshots or one of the
-// daemon's templates.
+// useTemplate makes name the root, if it is the first of these: one of the caller's snapshots or
+// templates, one of the daemon's flags, or one of the operator's public templates.
 func (s *Server) useTemplate(who caller, o *order, name string) (found bool, err error) {
 	o.record.Template = name
-	spec := &o.spec
 	snapshot, err := s.snapshot(who, name)
-	if failure, ok := errors.AsType[*client.Error](err); ok && failure.Status == http.StatusNotFound {
-		shared, ok := s.config.Templates[name]
-		if !ok && name != defaultTemplate {
-			return false, nil
-		}
-		o.shared = true
-		spec.Image, spec.RootFS, spec.CPUModel = shared.Image, shared.RootFS, cmp.Or(spec.CPUModel, shared.CPUModel)
-		spec.CPUs, spec.Memory, spec.Disk = cmp.Or(spec.CPUs, shared.CPUs), cmp.Or(spec.Memory, shared.Memory), cmp.Or(spec.Disk, shared.Disk)
-		if shared.Snapshot == "" {
-			return true, nil
-		}
-		snapshot, err = s.engine.Snapshot(shared.Snapshot)
+	if err == nil {
+		o.useSnapshot(&snapshot)
 	}
-	if err != nil {
+	if failure, ok := errors.AsType[*client.Error](err); !ok || failure.Status != http.StatusNotFound {
+		return err == nil, err
+	}
+
+	flag, isFlag := s.config.Templates[name]
+	o.template, err = s.catalog.Find(who.Name, name)
+	if errors.Is(err, api.ErrNotFound) && !isFlag {
+		o.template, err = s.publicTemplate(name)
+	}
+	switch {
+	case err == nil:
+		o.shared = !who.owns(o.template.Name.Owner)
+		o.template.Size(&o.spec)
+		return true, nil
+	case !errors.Is(err, api.ErrNotFound):
 		return false, err
+	case !isFlag && name != defaultTemplate:
+		return false, nil
 	}
+	err = s.useFlag(o, &flag)
+	return err == nil, err
+}
+
+// useFlag takes one of [Config.Templates].
+func (s *Server) useFlag(o *order, flag *api.Spec) error {
+	spec := &o.spec
+	o.shared = true
+	spec.Image, spec.RootFS, spec.CPUModel = flag.Image, flag.RootFS, cmp.Or(spec.CPUModel, flag.CPUModel)
+	spec.CPUs, spec.Memory, spec.Disk = cmp.Or(spec.CPUs, flag.CPUs), cmp.Or(spec.Memory, flag.Memory), cmp.Or(spec.Disk, flag.Disk)
+	if flag.Snapshot == "" {
+		return nil
+	}
+	snapshot, err := s.engine.Snapshot(flag.Snapshot)
+	if err == nil {
+		o.useSnapshot(&snapshot)
+	}
+	return err
+}
+
+func (o *order) useSnapshot(snapshot *api.Snapshot) {
+	spec := &o.spec
 	spec.Snapshot, o.noNetwork = snapshot.Name, !snapshot.Network
 	spec.CPUs, spec.Memory, spec.Disk = cmp.Or(spec.CPUs, snapshot.CPUs), cmp.Or(spec.Memory, snapshot.Memory), cmp.Or(spec.Disk, snapshot.Disk)
-	return true, nil
 }
 
 func (s *Server) mount(who caller, o *order, name, path string, readOnly bool) error {
@@ -108,13 +139,22 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 		return existing, nil
 	}
 	defer s.release(room)
-	if spec.Image != "" && !o.shared {
-		if err := s.admitImage(c, spec.Image); err != nil {
+	if spec.Image != "" {
+		who := c.caller
+		if o.shared {
+			who = theOperator
+		}
+		if spec.Image, err = s.resolveImage(c.ctx, who, spec.Image, nil); err != nil {
 			return nil, err
 		}
 	}
 
-	box, err := s.engine.Create(c.ctx, spec, engine.Extras{Tenant: r.encode(), Retention: o.retention})
+	var box *engine.Sandbox
+	if extras := (engine.Extras{Tenant: r.encode(), Retention: o.retention, FilesOnTimeout: o.filesOnTimeout}); o.template != nil {
+		box, err = s.catalog.Start(c.ctx, o.template, spec, extras)
+	} else {
+		box, err = s.engine.Create(c.ctx, spec, extras)
+	}
 	if err != nil {
 		return nil, err
 	}

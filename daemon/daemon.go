@@ -12,6 +12,7 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -26,6 +27,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/api/setup"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 )
@@ -66,6 +68,9 @@ type Server struct {
 	log      *slog.Logger
 	keys     keys.Dir
 	ceiling  *ceiling
+	catalog  *templates.Catalog
+	builds   templateBuilds
+	uploads  uploads
 	mux      *http.ServeMux
 	events   events
 	meters   *meters
@@ -105,7 +110,11 @@ func Open(config Config) (*Server, error) {
 			o.Roots = append(o.Roots, template.RootFS)
 		}
 	}
-	return open(config, o)
+	s, err := open(config, o)
+	if err == nil {
+		go s.warmTemplates()
+	}
+	return s, err
 }
 
 // open completes o from config.
@@ -134,10 +143,14 @@ func open(config Config, o engine.Options) (_ *Server, err error) {
 	}
 	s.keys = keys.In(s.engine.Store().Path(), s.engine.Store().User())
 	s.stopping, s.stop = context.WithCancel(context.Background())
+	s.catalog = &templates.Catalog{Engine: s.engine, Admit: s.admitTemplate, Lifetime: s.stopping}
+	s.uploads = uploads{dir: s.engine.Store().Path(uploadsDir), secret: rand.Text()}
+	s.uploads.prune(true)
 	s.countStored()
 	s.list(s.stopping) // so that suspended sandboxes count against quotas, and have their deadlines
 	go s.watchKeys()
 	go s.resumeDrained()
+	go s.pruneUploads()
 	if config.Engine.Remote != "" {
 		go s.pruneRemote()
 	}
@@ -161,6 +174,7 @@ func (s *Server) pruneRemote() {
 func (s *Server) Close() error {
 	s.stop()
 	s.transfers.wait()
+	s.builds.end(func(templates.Name) bool { return true })
 	return s.engine.Close()
 }
 

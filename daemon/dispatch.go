@@ -33,6 +33,8 @@ type route struct {
 	access access
 	// streams is set if it lasts as long as its client likes, so that a stop does not wait for it.
 	streams bool
+	// pattern, if set, is what the mux matches in place of the path, which would clash with another.
+	pattern string
 	serve   func(*Server, *call) error
 }
 
@@ -114,17 +116,19 @@ func (s *Server) newMux() *http.ServeMux {
 	mux := http.NewServeMux()
 	for _, r := range routes() {
 		pattern := r.Method + " " + r.Path
-		mux.HandleFunc(pattern, func(w http.ResponseWriter, request *http.Request) {
+		mux.HandleFunc(cmp.Or(r.pattern, pattern), func(w http.ResponseWriter, request *http.Request) {
 			s.respond(w, request, pattern, func(c *call) error { return s.dispatch(c, r) })
 		})
 	}
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		s.respond(w, r, "unknown", func(*call) error {
-			// The SDKs would take 404 to mean that the sandbox has gone.
-			return refuse(http.StatusNotImplemented, "the call %.20s %.200q is not supported", r.Method, r.URL.Path)
-		})
+		s.respond(w, r, "unknown", unsupported)
 	})
 	return mux
+}
+
+// unsupported avoids 404, which the SDKs would take to mean that the sandbox has gone.
+func unsupported(c *call) error {
+	return refuse(http.StatusNotImplemented, "the call %.20s %.200q is not supported", c.r.Method, c.r.URL.Path)
 }
 
 // ServeHTTP serves the API, and the guests' ports.

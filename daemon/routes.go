@@ -33,9 +33,8 @@ func routes() []*route {
 		}
 	}
 	add("E2B", byKey, e2bRoutes()...)
-	add("E2B", byKey,
-		handle("DELETE /templates/{name}", "Remove a snapshot", done, (*Server).removeSnapshot),
-	)
+	add("E2B", byKey, e2bTemplateRoutes()...)
+	add("E2B", byAnyone, uploadRoute())
 	add("Bulkhead", byKey,
 		handle("POST "+own+"/sandboxes", "Create a sandbox", created, (*Server).createSandbox).headers(headerOnce),
 		handle("GET "+own+"/sandboxes", "List sandboxes, oldest first", ok, (*Server).listSandboxes),
@@ -70,6 +69,8 @@ func routes() []*route {
 		raw("GET "+own+"/events", "Follow events, one to a line", ok, openapi.Body{Media: eventsType, Type: reflect.TypeFor[client.Event]()}, (*Server).followEvents).query("sandbox"),
 	)
 	add("Bulkhead", byKey, imageRoutes()...)
+	add("Bulkhead", byKey, buildRoutes()...)
+	add("Bulkhead", byKey, templateRoutes()...)
 	add("Bulkhead", byOperator, operatorsImageRoutes()...)
 	add("Bulkhead", byOperator,
 		handle("POST "+own+"/drain", "Suspend every sandbox and start no more, as the operator", done, (*Server).startDrain),

@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
@@ -25,14 +26,20 @@ func (s *Server) snapshot(who caller, name string) (api.Snapshot, error) {
 	return snapshot, err
 }
 
-// snapshots returns the caller's, by the names that it knows. One that cannot be read
-// is nobody's, so it goes to the log.
-func (s *Server) snapshots(who caller) []api.Snapshot {
+// storedSnapshots has the templates' too. One that cannot be read is nobody's, so it goes to the log.
+func (s *Server) storedSnapshots() []api.Snapshot {
 	all, err := s.engine.Snapshots()
 	if err != nil {
 		s.log.Error("some snapshots cannot be read", "error", err)
 	}
-	all = slices.DeleteFunc(all, func(snapshot api.Snapshot) bool { return !who.owns(snapshot.Labels[labelOwner]) })
+	return all
+}
+
+// snapshots returns the caller's, by the names that it knows.
+func (s *Server) snapshots(who caller) []api.Snapshot {
+	all := slices.DeleteFunc(s.storedSnapshots(), func(snapshot api.Snapshot) bool {
+		return !who.owns(snapshot.Labels[labelOwner]) || templates.IsSnapshot(snapshot)
+	})
 	return convert(all, who.showSnapshot)
 }
 

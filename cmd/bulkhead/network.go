@@ -27,10 +27,14 @@ type networkFlags struct {
 	secrets, secretFiles []string
 }
 
-func (f *networkFlags) register(flags *pflag.FlagSet) {
+func (f *networkFlags) registerRules(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.allow, "allow", nil, "let the sandbox reach what `rule` names, such as example.com")
 	flags.StringArrayVar(&f.deny, "deny", nil, "refuse what `rule` names, whatever is allowed")
 	flags.StringArrayVar(&f.files, "policy", nil, "read rules from this `file`")
+}
+
+func (f *networkFlags) register(flags *pflag.FlagSet) {
+	f.registerRules(flags)
 	flags.StringArrayVar(&f.secrets, "secret", nil, "put $NAME in requests to a host, unseen by the guest, as `NAME@HOST`")
 	flags.StringArrayVar(&f.secretFiles, "secret-file", nil, "read a secret's value from a file, as `NAME:FILE`")
 }

@@ -26,6 +26,7 @@ type store interface {
 	CreateVolume(api.Volume) (api.Volume, error)
 	Volumes() ([]api.Volume, error)
 	RemoveVolume(name string) error
+	templateStore
 }
 
 // withEngine gives action an engine, and closes it afterwards.

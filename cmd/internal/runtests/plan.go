@@ -29,6 +29,8 @@ var fullOnly = []string{
 	"TestSystemToolsWork",
 	// TestCommandsJoinTheSystemsManagerWhileItRuns has a script in its place.
 	"TestSystemdManagesServices",
+	// TestE2BBuildsTemplatesFromPython uses the same routes.
+	"TestE2BBuildsTemplatesFromJavaScriptAndItsCommand",
 }
 
 const (

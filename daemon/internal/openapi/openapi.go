@@ -3,6 +3,7 @@
 package openapi
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"net/http"
@@ -174,10 +175,11 @@ func (s schemas) fields(t reflect.Type) (properties object, required []string) {
 			continue
 		case name == "-" || !field.IsExported():
 			continue
-		case options == "string":
+		}
+		name = cmp.Or(name, field.Name)
+		properties[name] = s.of(field.Type)
+		if options == "string" {
 			properties[name] = object{"type": "string"}
-		default:
-			properties[name] = s.of(field.Type)
 		}
 		if !strings.HasPrefix(options, "omit") {
 			required = append(required, name)
