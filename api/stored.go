@@ -74,12 +74,14 @@ type ImageInfo struct {
 // one call at a time.
 type ImageProgress struct {
 	// Waiting is set while another pull converts the same layers.
-	Waiting bool
+	Waiting bool `json:"waiting,omitempty"`
 	// Layer counts from 1 to Layers. Both are 0 while an import reads its file
 	// or plain folder.
-	Layer, Layers int
+	Layer  int `json:"layer,omitempty"`
+	Layers int `json:"layers,omitempty"`
 	// Done and Total count the bytes read, over all layers. Total is 0 if unknown.
-	Done, Total int64
+	Done  int64 `json:"done,omitempty"`
+	Total int64 `json:"total,omitempty"`
 }
 
 // ImageLimits bounds what one image may cost to pull or import. Each limit counts
