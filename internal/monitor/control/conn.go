@@ -16,7 +16,7 @@ import (
 // the blob. The descriptors ride on its first byte.
 const (
 	headerSize = 12
-	maxFiles   = 253 // SCM_MAX_FD
+	maxFiles   = 192 // the deepest root, with the most layers and volumes, takes 159
 	maxJSON    = 16 << 10
 	// MaxBlob is far above the state of the largest machine.
 	MaxBlob = 4 << 20
