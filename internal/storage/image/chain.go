@@ -54,10 +54,16 @@ func (j *job) take(id string) (bool, error) {
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errDamagedRecord) {
 		return false, nil
 	}
-	if err == nil {
-		j.chain = append(j.chain, heldLayer{id, disk, note.Usage})
+	if err != nil {
+		return false, err
 	}
-	return err == nil, err
+	parent := j.top()
+	j.chain = append(j.chain, heldLayer{id, disk, note.Usage})
+	// A parent that was lost and has been made again knows nothing of its children.
+	if _, unmarked := os.Lstat(j.store.layerPath(parent, childMark+id)); parent != "" && unmarked != nil {
+		err = j.store.markDurably(parent, childMark+id)
+	}
+	return true, err
 }
 
 // standOn starts the job with img's layers.
