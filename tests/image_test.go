@@ -121,7 +121,7 @@ func TestImageSettingsAndMetadata(t *testing.T) {
 
 		require.NoError(t, forks[0].Close())
 		require.NoError(t, engine.RemoveImage(image))
-		assert.Empty(t, fsNames(t, os.DirFS(state), "images/disks"))
+		assert.Empty(t, fsNames(t, os.DirFS(state), "images/layers"))
 	})
 }
 

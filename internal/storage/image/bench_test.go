@@ -12,8 +12,10 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
@@ -93,4 +95,41 @@ func writeLargeLayer(path, compression string, size int64) (layer descriptor, di
 	must(0, buffered.Flush())
 	must(0, f.Sync())
 	return descriptor{Digest: hashDigest(blobSum), Size: must(f.Stat()).Size()}, hashDigest(tarSum)
+}
+
+// BenchmarkPullOnBase pulls images that each add 1 MiB to one base, from a registry on loopback.
+// The first, which brings the base, is timed apart. The smaller base is as large as Debian's image.
+func BenchmarkPullOnBase(b *testing.B) {
+	for _, mib := range []int64{128, 1024} {
+		b.Run(fmt.Sprintf("%dMiB", mib), func(b *testing.B) {
+			r, s, path := newRegistry(b), newStore(b), filepath.Join(b.TempDir(), "layer")
+			base, diffID := writeLargeLayer(path, "gzip", mib<<20)
+			var downloads atomic.Int32
+			r.handle(base.Digest, func(w http.ResponseWriter, req *http.Request) {
+				if req.Method == http.MethodGet {
+					downloads.Add(1)
+				}
+				http.ServeFile(w, req, path)
+			})
+			count, content := 0, noise(1<<20)
+			next := func() string {
+				count++
+				own := tarOf(file(fmt.Sprint("usr/lib/group-1/package-100/own-", count), content))
+				return r.onBase([]descriptor{base}, []string{diffID}, fmt.Sprint(count), own)
+			}
+			name, start := next(), time.Now()
+			baseSize := mustPull(b, s, name).Layers[0].Size
+			first := time.Since(start)
+			for b.Loop() {
+				b.StopTimer()
+				name = next()
+				b.StartTimer()
+				mustPull(b, s, name)
+			}
+			require.Equal(b, int32(1), downloads.Load())
+			b.ReportMetric(first.Seconds(), "first-s")
+			b.ReportMetric(float64(baseSize)/(1<<20), "base-MiB")
+			b.ReportMetric(float64(storedBytes(b, s)-baseSize)/(1<<20), "rest-MiB")
+		})
+	}
 }

@@ -159,6 +159,13 @@ func TestHostRandomLayersGiveUmocisTree(t *testing.T) {
 	}
 }
 
+func TestHostUmociUnpacksWrittenLayersToTheSameTree(t *testing.T) {
+	s, layout := newStore(t), layoutOf(t, everyKindOfEntry())
+	mustImport(t, s, layout, "app")
+	written := layoutOf(t, layered(writtenLayers(t, s, "app")...))
+	require.Equal(t, describe(t, umociUnpack(t, layout)), describe(t, umociUnpack(t, written)))
+}
+
 func TestHostAChrootsProcIsLeftOut(t *testing.T) {
 	root := t.TempDir()
 	require.NoError(t, os.Mkdir(root+"/proc", 0o755))

@@ -3,6 +3,7 @@ package remote
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -258,5 +259,36 @@ func testRemove(t *testing.T, a, b *host, _ Config) {
 	}
 	for _, key := range a.keys(logsDir) {
 		assert.NotContains(t, a.content(key), "private")
+	}
+}
+
+func TestRootsOnOneBaseSendItOnce(t *testing.T) {
+	c := Config{Location: t.TempDir()}
+	a, b := newHost(t, c), newHost(t, c)
+	for _, id := range []string{"one", "two"} {
+		a.suspend(id, "same")
+		n, err := a.local.Load(store.Suspended, id)
+		require.NoError(t, err)
+		n.RootDisk.Deltas = []*store.File{a.file("shared"), a.file(id)}
+		require.NoError(t, a.local.Remove(store.Suspended, id))
+		require.NoError(t, a.local.Commit(store.Suspended, id, n))
+		n.Release()
+		record, err := os.ReadFile(a.local.Path(string(store.Suspended), id, "manifest.json"))
+		require.NoError(t, err)
+		require.Contains(t, string(record), `{"format":2,`, "a release that knows no deltas must refuse it")
+		require.NoError(t, a.Send(t.Context(), id))
+	}
+	require.Len(t, a.keys(layersDir), 6, "the base, the memory, the state and three deltas")
+
+	require.NoError(t, b.Take(t.Context(), "two", func(claim func() error) error { return claim() }))
+	n, err := b.local.Load(store.Suspended, "two")
+	require.NoError(t, err)
+	defer n.Release()
+	require.Len(t, n.RootDisk.Deltas, 2)
+	for i, want := range []string{"sha", "two"} {
+		text := make([]byte, 3)
+		_, err := n.RootDisk.Deltas[i].ReadAt(text, 8192)
+		require.NoError(t, err)
+		require.Equal(t, want, string(text))
 	}
 }

@@ -7,16 +7,14 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
-)
 
-// These tests trace a child that commits a snapshot, and kill it or fail a call at
-// each step in turn. So the store needs no switch for them, and no step is missed.
+	"github.com/bulkhead-vm/bulkhead/internal/testkit/crashtest"
+)
 
 const childVariable = "STORE_TEST_CHILD"
 
@@ -42,9 +40,7 @@ func TestMain(m *testing.M) {
 	require.NoError(t, err)
 	n.Disk = append(n.Disk, newLayer(t, s, 3, "later"))
 	n.RootDisk = foreign(t, dir+".other", "other root")
-	unix.Getppid() // the steps lie between these two
-	err = s.Commit(Snapshots, "later", n)
-	unix.Getppid()
+	crashtest.Watch(func() { err = s.Commit(Snapshots, "later", n) })
 	if err != nil {
 		require.True(t, errors.Is(err, unix.ENOSPC), "%v", err)
 		require.NoError(t, s.Commit(Snapshots, "later", n))
@@ -55,58 +51,6 @@ func TestMain(m *testing.M) {
 var changingCalls = []uint64{
 	unix.SYS_OPENAT, unix.SYS_MKDIRAT, unix.SYS_LINKAT, unix.SYS_WRITE, unix.SYS_PWRITEV,
 	unix.SYS_FTRUNCATE, unix.SYS_FSYNC, unix.SYS_RENAMEAT,
-}
-
-// traceCommit returns the calls that the child reached. At the one numbered
-// target, it is killed, or else finds the disk full.
-func traceCommit(t *testing.T, dir string, target int, kill bool) (calls []uint64) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	pid, err := syscall.ForkExec("/proc/self/exe", os.Args[:1], &syscall.ProcAttr{
-		Env: []string{childVariable + "=" + dir}, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Ptrace: true},
-	})
-	require.NoError(t, err)
-	var status unix.WaitStatus
-	wait := func() {
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			_, err = unix.Wait4(pid, &status, 0, nil)
-		}
-		require.NoError(t, err)
-	}
-	wait()
-	require.NoError(t, unix.PtraceSetOptions(pid, unix.PTRACE_O_TRACESYSGOOD|unix.PTRACE_O_EXITKILL))
-	for signal, entering, committing, failing := 0, false, false, false; ; {
-		require.NoError(t, unix.PtraceSyscall(pid, signal))
-		wait()
-		if !status.Stopped() {
-			require.Zero(t, status, "the child's status")
-			return calls
-		}
-		signal = int(status.StopSignal())
-		if signal != int(unix.SIGTRAP|0x80) {
-			continue
-		}
-		var regs unix.PtraceRegs
-		require.NoError(t, unix.PtraceGetRegs(pid, &regs))
-		switch signal, entering = 0, !entering; {
-		case failing:
-			regs.Rax, failing = ^uint64(unix.ENOSPC)+1, false
-		case entering && regs.Orig_rax == unix.SYS_GETPPID:
-			committing = !committing
-		case entering && committing && slices.Contains(changingCalls, regs.Orig_rax):
-			calls = append(calls, regs.Orig_rax)
-			if len(calls)-1 != target {
-				break
-			}
-			if kill {
-				require.NoError(t, unix.Kill(pid, unix.SIGKILL))
-				wait()
-				return calls
-			}
-			regs.Orig_rax, failing = ^uint64(0), true
-		}
-		require.NoError(t, unix.PtraceSetRegs(pid, &regs))
-	}
 }
 
 func TestCommitSurvivesEachStep(t *testing.T) {
@@ -120,7 +64,7 @@ func TestCommitSurvivesEachStep(t *testing.T) {
 				earlier := stored(t, s, "earlier")
 				require.NoError(t, s.Close(true))
 
-				calls := traceCommit(t, s.Path(), target, kill)
+				calls := crashtest.Trace(t, childVariable+"="+s.Path(), changingCalls, target, kill)
 				finished := len(calls) <= target
 				s = openStore(t, s.Path())
 				assertEmpty(t, s, scratchDir)
