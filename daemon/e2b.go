@@ -148,13 +148,16 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 		record: record{PublicPorts: !isFalse(in.Network.PublicTraffic), HostMask: in.Network.HostMask},
 	}
 	o.spec.AutoResume = in.AutoResume != nil && in.AutoResume.Enabled
+	o.filesOnTimeout = in.AutoPause && isFalse(in.AutoPauseMemory)
+	if o.filesOnTimeout && o.spec.AutoResume {
+		return out, invalid(`a pause that keeps no memory is never resumed by a request; leave out "autoResume" or "autoPauseMemory"`)
+	}
 	var badTimeout, badRetention, badEnv error
 	o.spec.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)
 	o.retention, badRetention = seconds(in.Retention, 0)
 	o.spec.Env, badEnv = envd.Environment(in.Env)
 	rules, badNetwork := s.translate(&in.Network.e2bEgress, in.Internet)
 	if err := cmp.Or(badTimeout, badRetention, badEnv, badNetwork, checkHostMask(in.Network.HostMask), refuseOptions(
-		option{`"autoPauseMemory": false`, isFalse(in.AutoPauseMemory)},
 		option{`"exposeLocalhostPorts": false`, isFalse(in.Network.LocalhostPorts)},
 	)); err != nil {
 		return out, err

@@ -122,7 +122,8 @@ test('terminal', async () => {
 test('files', async () => {
   const { files } = box
   const data = randomBytes(200_000)
-  assert.equal((await files.write('work/a b/ü.txt', 'text')).path, '/work/a b/ü.txt')
+  assert.equal((await files.write('work/a b/ü.txt', 'text')).path, '/home/user/work/a b/ü.txt')
+  await files.rename('work', '/work')
   await files.write('/work/bytes', new Blob([data]), { gzip: true })
   await files.write([{ path: '/work/d/1', data: '1' }, { path: '/work/d/2', data: '' }], { user: 'nobody' })
   assert.deepEqual([await files.read('/work/a b/ü.txt'), await files.read('/work/d/2')], ['text', ''])
@@ -130,6 +131,8 @@ test('files', async () => {
   assert.deepEqual((await files.list('/work/d')).map((e) => [e.name, e.size, e.owner]), [['1', 1, 'nobody'], ['2', 0, 'nobody']])
   assert.deepEqual([await files.makeDir('/work/x/y'), await files.makeDir('/work/x/y')], [true, false])
   assert.equal((await files.rename('/work/d', '/work/e')).type, 'dir')
+  await files.write('/work/e/1', '', { metadata: { stage: 'new' } })
+  assert.deepEqual((await files.getInfo('/work/e/1')).metadata, { stage: 'new' })
   await files.remove('/work/e')
   assert(!(await files.exists('/work/e')))
   await assert.rejects(files.read('/work/e/1'), e2b.FileNotFoundError)
@@ -148,6 +151,5 @@ test('watch', async () => {
 })
 
 test('unsupported options are refused by name', async () => {
-  await assert.rejects(create('small', { mcp: { search: {} } }), /"mcp" is not supported/)
-  await assert.rejects(create('small', { network: { maskRequestHost: 'example.com' } }), /"maskRequestHost" is not supported/)
+  await assert.rejects(create('small', { network: { httpsPorts: [8443] } }), /"httpsPorts" is not supported/)
 })

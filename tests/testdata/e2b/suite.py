@@ -168,7 +168,8 @@ class Suite(unittest.TestCase):
 
     def test_files(self):
         files, data = self.box.files, os.urandom(200_000)
-        self.assertEqual(files.write("work/a b/ü.txt", "text").path, "/work/a b/ü.txt")
+        self.assertEqual(files.write("work/a b/ü.txt", "text").path, "/home/user/work/a b/ü.txt")
+        files.rename("work", "/work")
         files.write("/work/stream", io.BytesIO(data), gzip=True)
         files.write_files([{"path": "/work/d/1", "data": "1"}, {"path": "/work/d/2", "data": b""}], user="nobody")
         self.assertEqual(files.read("/work/a b/ü.txt"), "text")
@@ -179,7 +180,7 @@ class Suite(unittest.TestCase):
         info = files.get_info("/work/d/1")
         self.assertEqual((info.type, info.size, info.owner, info.permissions), (e2b.FileType.FILE, 1, "nobody", "-rw-r--r--"))
         link = files.get_info("/bin")
-        self.assertEqual((link.type, link.symlink_target), (e2b.FileType.SYMLINK, "usr/bin"))
+        self.assertEqual((link.type, link.symlink_target), (e2b.FileType.SYMLINK, "/usr/bin"))
         self.assertEqual((files.make_dir("~/x/y"), files.make_dir("/root/x/y")), (True, False))
         self.assertEqual(files.rename("/work/d", "/work/e/f").type, e2b.FileType.DIR)
         files.remove("/work/e")
@@ -188,6 +189,57 @@ class Suite(unittest.TestCase):
             files.read("/work/e/f/1")
         with self.assertRaises(e2b.InvalidArgumentException):
             files.read("/work")
+
+    def test_account_and_variables(self):
+        script = "echo $(id -un) $USER $LOGNAME $HOME $PWD $E2B_SANDBOX $E2B_SANDBOX_ID $E2B_TEMPLATE_ID ${PATH%%:*}"
+        result = self.box.commands.run(script, user="user", envs={"PATH": "/opt/bin:/usr/bin"}, timeout=PATIENCE)
+        self.assertEqual(result.stdout, f"user user user /home/user /home/user true {self.box.sandbox_id} base /opt/bin\n")
+        self.assertEqual(self.box.files.get_info("/home/user").owner, "user")
+        self.assertEqual(self.box.files.write("mine", "", user="root").path, "/root/mine")
+        self.assertEqual(sh(self.box, "echo $USER $PWD").stdout, "root /home/user\n")
+        self.assertEqual(sh(self.box, "echo $PWD", user="root").stdout, "/root\n")
+
+    def test_output_lasts_until_the_pipes_close(self):
+        # The child outlives its shell by more than the time that other commands' children get.
+        self.assertEqual(sh(self.box, "(sleep 2; echo late) & echo early").stdout, "early\nlate\n")
+        holder = sh(self.box, "sleep 1000 &", background=True)
+        self.assertTrue(holder.kill())
+        try:
+            holder.wait()
+        except e2b.CommandExitException:
+            pass  # the shell had yet to exit
+        self.assertNotIn(holder.pid, [p.pid for p in self.box.commands.list()])
+
+    def test_writes_are_in_place(self):
+        files, kinds = self.box.files, e2b.FilesystemEventType
+        files.make_dir("/placed")
+        watch = files.watch_dir("/placed")
+        files.write("/placed/a", "the old content", metadata={"Stage": "old"})
+        self.assertEqual([(e.name, e.type) for e in watch.get_new_events()], [("a", kinds.CREATE), ("a", kinds.CHMOD), ("a", kinds.WRITE)])
+        watch.stop()
+        self.assertEqual([e.metadata for e in files.list("/placed")], [{"stage": "old"}])
+        sh(self.box, "cd /placed; ln a b; chmod 750 a; touch mounted; mount --bind a mounted")
+        files.write("/placed/mounted", "new")
+        info = files.get_info("/placed/b")
+        self.assertEqual((files.read("/placed/b"), info.mode, info.metadata), ("new", 0o750, None))
+        hosts = files.read("/etc/hosts") + "10.0.0.9 added\n"
+        files.write("/etc/hosts", hosts)
+        self.assertEqual(files.read("/etc/hosts"), hosts)
+        with self.assertRaises(e2b.InvalidArgumentException):
+            files.write("/dev/null", "")
+
+    def test_pause_of_only_the_files(self):
+        box, boot = self.create(), "/proc/sys/kernel/random/boot_id"
+        box.files.write("mark", "kept", user="user")
+        before = box.files.read(boot)
+        self.assertTrue(box.pause(mode="filesystem", request_timeout=PATIENCE))
+        box.connect(request_timeout=PATIENCE)
+        self.assertEqual(box.files.read("/home/user/mark"), "kept")
+        self.assertNotEqual(box.files.read(boot), before)
+        waiting = sh(box, "sleep 1000", background=True)
+        box.kill()
+        with self.assertRaisesRegex(e2b.SandboxException, "killed or reached its end of life"):
+            waiting.wait()
 
     def test_signed_urls(self):
         self.box.files.write("/tmp/signed", "content")
@@ -209,12 +261,9 @@ class Suite(unittest.TestCase):
 
     def test_unsupported_options_are_refused_by_name(self):
         for name, call in {
-            "mcp": lambda: create("small", mcp={"search": {}}),
             "egressProxy": lambda: create(network={"egress_proxy": {"address": "proxy.example.com:1080"}}),
-            "maskRequestHost": lambda: create(network={"mask_request_host": "example.com"}),
             "rules": lambda: self.box.update_network({"rules": {"example.com": [{}]}}),
-            "memory": lambda: self.box.pause(mode="filesystem"),
-            "metadata": lambda: self.box.files.write("/tmp/x", "", metadata={"a": "b"}),
+            "memory": lambda: self.box.create_snapshot(mode="filesystem"),
         }.items():
             with self.subTest(name), self.assertRaisesRegex(e2b.SandboxException, f'"{name}".* is not supported'):
                 call()
