@@ -108,10 +108,7 @@ func (c *cache) trim(ctx context.Context, limit int64) error {
 // list returns the items that can be read, along with any error.
 func (c *cache) list() ([]item, error) {
 	items, err := c.listImages()
-	volumes, unlisted := c.home.Volumes()
-	if len(volumes) == 0 {
-		err = errors.Join(err, unlisted) // otherwise it is about a user's own
-	}
+	volumes, _ := c.home.Volumes() // a user's own that cannot be read is no concern of a build's
 	for _, v := range volumes {
 		if !strings.HasPrefix(v.Name, c.volumePrefix) {
 			continue
