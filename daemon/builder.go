@@ -9,7 +9,6 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/build"
-	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
@@ -155,19 +154,4 @@ func (b *builder) claimMore(bytes int64) error {
 	b.room.quota.add(more.quota)
 	delete(s.claims, more)
 	return nil
-}
-
-// cacheBytes returns what a key's builds have cached, less the layers of its own images among all.
-func (s *Server) cacheBytes(key string, all []image.Info) int64 {
-	var counted []image.Info
-	for _, info := range all {
-		if owner, _ := image.SplitOwned(info.Name); owner == key {
-			counted = append(counted, info)
-		}
-	}
-	bytes, err := build.CacheBytes(s.engine, key, counted...)
-	if err != nil {
-		s.log.Error("some of a key's build cache cannot be read", "key", key, "error", err)
-	}
-	return bytes
 }

@@ -147,6 +147,7 @@ func TestDockerignoreLeavesFilesOut(t *testing.T) {
 	for _, c := range [][2]string{
 		{usual, "keep.log src/ src/b.log src/main"},
 		{"\ufeff" + strings.ReplaceAll(usual, "\n", "\r\n"), "keep.log src/ src/b.log src/main"},
+		{strings.ReplaceAll(usual, "\n", "\r"), "keep.log src/ src/b.log src/main"},
 		{"\xff\xfe*\x00\r\x00\n\x00!\x00s\x00r\x00c\x00", "src/ src/b.log src/main"},
 		{".*\n**/*.log\nvendor\n!**/LICENSE", "src/ src/main vendor/ vendor/x/ vendor/x/LICENSE"},
 		{"*\n!vendor/y/code", "vendor/ vendor/y/ vendor/y/code"},

@@ -137,7 +137,7 @@ func parseIgnored(lines string) (*patternmatcher.PatternMatcher, error) {
 	if strings.Contains(lines, "\x00") {
 		return nil, errors.New("there is a NUL byte; save the file as UTF-8")
 	}
-	patterns, err := ignorefile.ReadAll(strings.NewReader(lines))
+	patterns, err := ignorefile.ReadAll(strings.NewReader(strings.ReplaceAll(lines, "\r", "\n")))
 	if err != nil {
 		return nil, err
 	}

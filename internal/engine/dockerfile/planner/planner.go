@@ -1,7 +1,7 @@
 // Package planner turns a Dockerfile into a plan, with BuildKit's parser and by its rules.
 //
 // It trusts nothing in the Dockerfile or in an image's config, and opens no file. Only
-// bulkhead-dockerfile imports it: the parser is slow to start, and one expansion can ask
+// bulkhead-dockerfile imports it: the parser brings protobuf with it, and one expansion can ask
 // for any amount of memory, which only a process's limits bound.
 package planner
 
@@ -79,6 +79,9 @@ func Plan(request plan.Request, host plan.Host) (*plan.Plan, error) {
 func (p *planner) parse() ([]instructions.Stage, []instructions.ArgCommand, error) {
 	// The parser would leave carriage returns in here-documents.
 	source := []byte(strings.ReplaceAll(text.Decode(p.Dockerfile), "\r\n", "\n"))
+	if !bytes.Contains(source, []byte("\n")) {
+		source = bytes.ReplaceAll(source, []byte("\r"), []byte("\n"))
+	}
 	if before, _, found := bytes.Cut(source, []byte{0}); found {
 		return nil, nil, &plan.Error{Line: 1 + bytes.Count(before, []byte("\n")), Message: "there is a NUL byte; save the file as UTF-8"}
 	}

@@ -304,6 +304,7 @@ var refusals = []struct {
 	{"FROM bare\nRUN --device=example.com/gpu true", 2, "--device", true},
 	{"FROM bare\nRUN --mount=type=ssh true", 2, "type=ssh", true},
 	{"FROM bare\nADD https://example.com/a.git#main /", 2, "Git", true},
+	{"FROM bare\nRUN" + strings.Join(strings.Split(" 123456789", ""), " --mount=type=cache,target=/") + " true", 2, "more than 8 caches", true},
 	{"FROM bare\nADD git@example.com:a/b /", 2, "Git", true},
 	{"\nFROM badhook", 2, `ONBUILD "RUN --network=host true": --network=host`, true},
 	{"FROM bare\nENV A=0123456789abcdef\n" + strings.Repeat("ENV A=$A$A\n", 40), 18, "the variables take more than", false},
@@ -355,7 +356,7 @@ func TestADockerfileAsEditorsSaveItGivesTheSamePlan(t *testing.T) {
 		return made
 	}
 	for name, text := range map[string]string{
-		"CRLF": crlf, "a BOM": "\ufeff" + varied, "UTF-16": string(wide), "no last newline": strings.TrimSpace(varied),
+		"CRLF": crlf, "CR": strings.ReplaceAll(varied, "\n", "\r"), "a BOM": "\ufeff" + varied, "UTF-16": string(wide), "no last newline": strings.TrimSpace(varied),
 		"a comment in Latin-1": varied + "# caf\xe9\n",
 		"lower case":           strings.NewReplacer("FROM", "from", "AS", "as", "ENV", "env", "RUN", "run", "COPY", "copy", "CMD", "cmd").Replace(varied),
 	} {

@@ -11,6 +11,7 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/dockerfile/plan"
 )
 
@@ -42,14 +43,22 @@ func (p *planner) run(s *stage, c *instructions.RunCommand) (*plan.Run, error) {
 		run.Args = s.command(line)
 	}
 
+	caches := map[string]bool{}
 	for _, m := range instructions.GetMounts(c) {
 		mount, err := p.mount(s, m)
 		if err != nil {
 			return nil, err
 		}
-		if mount != nil {
-			run.Mounts = append(run.Mounts, *mount)
+		if mount == nil {
+			continue
 		}
+		run.Mounts = append(run.Mounts, *mount)
+		if mount.Type == plan.Cache {
+			caches[mount.ID] = true
+		}
+	}
+	if len(caches) > api.MaxVolumes {
+		return nil, unsupported("a step with more than %d caches", "split it, or let some share a folder", api.MaxVolumes)
 	}
 	return run, nil
 }
