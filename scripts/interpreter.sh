@@ -17,7 +17,7 @@ packages=$("$prefix/bin/python" -c 'import sysconfig; print(sysconfig.get_path("
 echo "$recipe" >"$packages/bulkhead_interpreter.pth"
 # Compiling only what the server loads takes a tenth of the time.
 {
-	"$python" -m pip install --only-binary :all: --no-compile --target "$packages" -r "$recipe/requirements.txt" &&
+	"$python" -m pip --python "$prefix/bin/python" install --only-binary :all: --no-compile -r "$recipe/requirements.txt" &&
 		MPLCONFIGDIR=$prefix/matplotlib "$prefix/bin/python" -c '
 import bash_kernel.kernel, ipykernel.kernelapp, matplotlib_inline.backend_inline, pandas.plotting._matplotlib'
 } </dev/null >"$work/interpreter.log" 2>&1 || die "$(tail -n 20 "$work/interpreter.log")"

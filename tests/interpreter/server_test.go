@@ -128,6 +128,7 @@ func TestServer(t *testing.T) {
 	t.Run("Generators", s.testGenerators)
 	t.Run("OtherKernels", s.testOtherKernels)
 	t.Run("Death", s.testDeath)
+	t.Run("Connections", s.testConnections)
 }
 
 func (s *server) testRefusals(t *testing.T) {
@@ -212,6 +213,12 @@ def changed(**own):
 	} {
 		assert.Equal(t, step[1], s.value(t, step[0]), step[0])
 	}
+
+	const draw = "echo $RANDOM $RANDOM $RANDOM"
+	seeded := s.runIn(t, "bash", "RANDOM=1; "+draw+"; RANDOM=1")["stdout"]
+	require.Equal(t, seeded, s.runIn(t, "bash", draw+"; RANDOM=1")["stdout"])
+	s.value(t, "changed()")
+	assert.NotEqual(t, seeded, s.runIn(t, "bash", draw)["stdout"])
 }
 
 func (s *server) testOtherKernels(t *testing.T) {
@@ -228,6 +235,28 @@ func (s *server) testOtherKernels(t *testing.T) {
 	assert.Contains(t, reply, "exited with status 4: no licence")
 	install("Absent", "/no/such/program")
 	assert.Contains(t, s.runIn(t, "absent", "")["error"], "/no/such/program")
+
+	// A default context keeps its place though its kernel cannot start.
+	for i, status := 0, 0; status != http.StatusTooManyRequests; i++ {
+		require.Less(t, i, 128)
+		install(fmt.Sprint("absent", i), "/no/such/program")
+		status, _ = s.call(t, "/execute", fmt.Sprintf(`{"code":"","language":"absent%d"}`, i))
+	}
+}
+
+func (s *server) testConnections(t *testing.T) {
+	const tooMany = 257
+	replies := make(chan []byte, tooMany)
+	for range tooMany {
+		conn, err := net.Dial("tcp", s.address)
+		require.NoError(t, err)
+		defer conn.Close()
+		go func() {
+			reply, _ := io.ReadAll(conn) // all but one end as the test closes them
+			replies <- reply
+		}()
+	}
+	assert.Contains(t, string(<-replies), "256 requests at once")
 }
 
 func (s *server) testDeath(t *testing.T) {

@@ -1,5 +1,7 @@
 """Turns Jupyter's messages into the events that E2B's SDKs read."""
 
+import contextlib
+import json
 import time
 from typing import Any
 
@@ -41,6 +43,12 @@ def result(forms: dict[str, Any], is_main: bool) -> Event:
         else:
             event.setdefault("extra", {})[kind] = value
     return event
+
+
+def unquote(event: Event) -> None:
+    if event["type"] == "result" and str(event.get("text")).startswith('"'):
+        with contextlib.suppress(ValueError):
+            event["text"] = json.loads(event["text"])
 
 
 def translate(kind: str, content: dict[str, Any]) -> Event | None:

@@ -22,6 +22,8 @@ from typing import Any
 import numpy.random
 import numpy.random.bit_generator
 
+from . import read_generation
+
 # From <sys/inotify.h> and <fcntl.h>.
 IN_MODIFY = 2
 F_SETOWN_EX = 15
@@ -41,7 +43,7 @@ class Entropy(int):
 class Generators:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._generation = self._read()
+        self._generation = read_generation(path)
         # The instances of random.Random and NumPy's global one, while nobody has chosen their seeds.
         self._unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
         self._numpy_is_unseeded = True
@@ -50,13 +52,6 @@ class Generators:
         self._numpy_drew = False
         self._track_python()
         self._track_numpy()
-
-    def _read(self) -> bytes:
-        try:
-            with open(self._path, "rb", buffering=0) as file:
-                return file.read(4)
-        except FileNotFoundError:
-            return b""
 
     def _save(self, fingerprint: int) -> None:
         if len(self._saved) >= MAX_SAVED_STATES:
@@ -133,7 +128,7 @@ class Generators:
 
     def check(self) -> None:
         """Reseeds if this is a new copy. Each cell starts with it, in case an earlier one took the signal."""
-        generation = self._read()
+        generation = read_generation(self._path)
         if generation != self._generation:
             self.reseed()
             self._generation = generation  # only now, since an interrupt may cut the reseeding short

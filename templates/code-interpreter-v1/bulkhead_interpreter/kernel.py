@@ -16,10 +16,7 @@ from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from . import results
-
-# How many messages may wait for a slow client. ZeroMQ drops the rest, by default after 1,000.
-MAX_BACKLOG = 100_000
+from . import MAX_BACKLOG, results
 
 
 def assign(changes: dict[str, str | None]) -> None:

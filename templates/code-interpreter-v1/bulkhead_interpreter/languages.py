@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,8 +27,15 @@ class Language:
     argv: list[str]
     env: dict[str, str] = field(default_factory=dict)
     interrupts_by_message: bool = False
+    # Only this user can reach a Unix socket, but not every kernel can make one.
+    transport: str = "tcp"
+    # Whether it shows a string as a JSON literal. The SDKs expect the string itself.
+    quotes_strings: bool = False
     # Returns a cell that changes variables, and may use the file that it is given.
     assign: Callable[[Changes, Path], str] | None = None
+    # A cell that gives the kernel new random numbers, and the file whose change calls for it.
+    reseed: str = ""
+    generation: str = ""
 
     @property
     def is_ours(self) -> bool:
@@ -53,6 +61,10 @@ def assign_in_bash(changes: Changes, scratch: Path) -> str:
     return f". {shlex.quote(str(scratch))}"
 
 
+def assign_in_javascript(changes: Changes, _: Path) -> str:
+    return f"{json.dumps(list(changes.items()))}.forEach(([k, v]) => v === null ? Deno.env.delete(k) : Deno.env.set(k, v))"
+
+
 def canonical(name: str | None) -> str:
     name = (name or "").strip().lower() or "python"
     return ALIASES.get(name, name)
@@ -76,12 +88,17 @@ def find(given: str | None, generation: str) -> Language:
     # With -P, a user's file named like a module cannot keep the kernel from starting.
     python = [sys.executable, "-P", "-m"]
     if name == "python":
-        return Language(name, [*python, f"{__package__}.kernel", "{connection_file}", generation])
+        return Language(name, [*python, f"{__package__}.kernel", "{connection_file}", generation], transport="ipc")
     if name == "bash":
-        return Language(name, [*python, "bash_kernel", "-f", "{connection_file}"], assign=assign_in_bash)
+        argv = [*python, "bash_kernel", "-f", "{connection_file}"]
+        return Language(name, argv, transport="ipc", assign=assign_in_bash, reseed="RANDOM=$SRANDOM", generation=generation)
+    if name in ("javascript", "typescript"):
+        argv = [os.path.join(sysconfig.get_path("scripts"), "deno"), "jupyter", "--kernel", "--conn", "{connection_file}"]
+        env = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
+        return Language(name, argv, env, interrupts_by_message=True, quotes_strings=True, assign=assign_in_javascript)
     others = list(installed())
     for folder, language in others:
         if name in (folder, language.name) and not language.is_ours:
             return language
-    known = ", ".join(sorted({"python", "bash", *(language.name for _, language in others)}))
+    known = ", ".join(sorted({"python", "bash", "javascript", "typescript", *(language.name for _, language in others)}))
     raise Refusal(400, f"no Jupyter kernel for {name[:40]!r} is installed; add one to the template, or use one of: {known}")

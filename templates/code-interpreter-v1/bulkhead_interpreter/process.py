@@ -7,6 +7,7 @@ import os
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
@@ -16,7 +17,7 @@ from typing import Any, Protocol
 
 import zmq
 
-from . import events
+from . import MAX_BACKLOG, events, read_generation
 from .languages import Changes, Language
 
 # In seconds.
@@ -27,6 +28,8 @@ INTERRUPT_EVERY = 5
 QUIET_AFTER_REPLY = 30
 
 CHANNELS = ["shell", "iopub", "stdin", "control", "hb"]
+# Loopback, but not the address at which the daemon lets visitors reach a guest's ports.
+KERNEL_ADDRESS = "127.0.0.2"
 DELIMITER = b"<IDS|MSG>"
 
 
@@ -55,18 +58,24 @@ def is_readable(fd: int) -> bool:
     return bool(poll.poll(0))
 
 
+def free_ports() -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server((KERNEL_ADDRESS, 0))).getsockname()[1] for _ in CHANNELS]
+
+
 class Process:
     def __init__(self, language: Language, cwd: str, environment: dict[str, str], parent_folder: str) -> None:
-        # Held through a cell. It guards the sockets and _environment.
+        # Held through a cell. It guards the sockets, _environment and _generation.
         self.turn = threading.Lock()
         # Why it was stopped, once it has been.
         self.stopped = ""
         self._language = language
         self._environment = environment
+        self._generation = read_generation(language.generation)
         self._started = False
         self._requests = 0
         self._stopping = threading.Lock()
-        # Only this user can reach the sockets, but another's kernel may insist on signatures.
+        # Our own kernel is on Unix sockets, and can do without signatures.
         self._key = "" if language.is_ours else os.urandom(16).hex()
         try:
             with contextlib.ExitStack() as undo:
@@ -84,8 +93,14 @@ class Process:
 
     def _launch(self, cwd: str, undo: contextlib.ExitStack) -> None:
         connection = self._folder / "connection.json"
-        settings = {"transport": "ipc", "ip": str(self._folder / "s"), "key": self._key, "signature_scheme": "hmac-sha256"}
-        connection.write_text(json.dumps(settings | {f"{name}_port": n for n, name in enumerate(CHANNELS, 1)}))
+        if self._language.transport == "ipc":
+            address, ports = str(self._folder / "s"), list(range(1, len(CHANNELS) + 1))
+            self._endpoints = [f"ipc://{address}-{port}" for port in ports]
+        else:
+            address, ports = KERNEL_ADDRESS, free_ports()
+            self._endpoints = [f"tcp://{address}:{port}" for port in ports]
+        settings = {"transport": self._language.transport, "ip": address, "key": self._key, "signature_scheme": "hmac-sha256"}
+        connection.write_text(json.dumps(settings | {f"{name}_port": port for name, port in zip(CHANNELS, ports)}))
         with open(self._folder / "log", "wb") as log:
             self._child = subprocess.Popen(
                 [word.replace("{connection_file}", str(connection)) for word in self._language.argv],
@@ -105,11 +120,11 @@ class Process:
             Path(f"/proc/{self._child.pid}/oom_score_adj").write_text("500")
 
     def _connect(self, kind: int, channel: str) -> zmq.Socket[bytes]:
-        socket = zmq.Context.instance().socket(kind)
-        socket.linger = 0
-        socket.reconnect_ivl = 20
-        socket.connect(f"ipc://{self._folder}/s-{CHANNELS.index(channel) + 1}")
-        return socket
+        end = zmq.Context.instance().socket(kind)
+        end.linger = 0
+        end.reconnect_ivl = 20
+        end.connect(self._endpoints[CHANNELS.index(channel)])
+        return end
 
     def _signal(self, number: int) -> None:
         # The process is reaped only after the last signal, so its ID is still its own.
@@ -140,19 +155,19 @@ class Process:
             return "its kernel was killed, as happens when the sandbox runs out of memory"
         return f"its kernel died of signal {status.si_status} ({signal.strsignal(status.si_status)})"
 
-    def _send(self, socket: zmq.Socket[bytes], kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> str:
+    def _send(self, channel: zmq.Socket[bytes], kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> str:
         self._requests += 1
         name = f"request-{self._requests}"
         header = {"msg_id": name, "msg_type": kind, "session": "interpreter", "username": "", "version": "5.3"}
         header["date"] = time.strftime("%Y-%m-%dT%H:%M:%S.000000Z", time.gmtime())
         parts = [json.dumps(part).encode() for part in (header, {}, metadata, content)]
         signature = hmac.digest(self._key.encode(), b"".join(parts), "sha256").hex() if self._key else ""
-        socket.send_multipart([DELIMITER, signature.encode(), *parts])
+        channel.send_multipart([DELIMITER, signature.encode(), *parts])
         return name
 
-    def _receive(self, socket: zmq.Socket[bytes], request: str) -> tuple[str, dict[str, Any]]:
+    def _receive(self, channel: zmq.Socket[bytes], request: str) -> tuple[str, dict[str, Any]]:
         """Returns a message's type and content. The type is empty if it belongs to another request."""
-        frames = socket.recv_multipart()
+        frames = channel.recv_multipart()
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             header, parent, _, content = frames[frames.index(DELIMITER) + 2 :][:4]
             if parse(parent)["msg_id"] == request:
@@ -195,15 +210,26 @@ class Process:
             client.check()
         if client.gone:
             return
+        self._discard_backlog()
         # Only what differs is set, so that a cell's own changes last.
         changes: Changes = {name: environment.get(name) for name, _ in environment.items() ^ self._environment.items()}
         self._environment = environment
         if self._language.is_ours:
             self._run(code, client, {"environment": changes, "variables": variables})
             return
+        if (generation := read_generation(self._language.generation)) != self._generation:
+            self._generation = generation
+            self._run(self._language.reseed, None, {})
         self._assign(changes | variables)
         self._run(code, client, {})
         self._assign({name: environment.get(name) for name in variables})
+
+    def _discard_backlog(self) -> None:
+        """What threads have printed since the last cell could leave no room for this one's output."""
+        for _ in range(MAX_BACKLOG):
+            if not self._iopub.poll(0):
+                return
+            self._iopub.recv_multipart()
 
     def _assign(self, changes: Changes) -> None:
         if not changes or not self._language.assign:
@@ -256,6 +282,8 @@ class Process:
                     return
                 running |= kind == "execute_input"
                 if client and (event := events.translate(kind, content)):
+                    if self._language.quotes_strings:
+                        events.unquote(event)
                     client.send(event)
             elif self._pidfd in ready:
                 self.stop(self.death())
