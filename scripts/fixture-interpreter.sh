@@ -34,7 +34,7 @@ make_root() {
 
 make_images() {
 	local root=$top/root layout=$top/stage/oci tag
-	rm -rf "$top"/{stage,images} "$root/opt/interpreter"
+	rm -rf "$top/stage" "$root/opt/interpreter"
 	mkdir "$top/stage" "$root/opt/interpreter"
 	cp -r $recipe/{bulkhead_interpreter,start.sh} "$root/opt/interpreter/"
 	chroot "$root" python3 -m compileall -qf /opt/interpreter
@@ -65,7 +65,7 @@ case ${1:-} in
 		skopeo --insecure-policy copy --quiet --dest-tls-verify=false "oci:$top/stage/oci:$tag" "docker://$REGISTRY/$tag:test"
 		"$out/bin/bulkhead" --state "$top/stage/state" image pull "$REGISTRY/$tag:test"
 	done
-	echo "$REGISTRY" >"$top/registry"
+	echo "$REGISTRY" >"$top/stage/registry"
 	exit
 	;;
 esac
@@ -95,7 +95,8 @@ if ! is_current interpreter-images "$key" "$top"/{images,registry}; then
 	scripts/binaries.sh
 	quietly as_root scripts/fixture-interpreter.sh --images "$(id -u):$(id -g)"
 	quietly go run ./cmd/internal/withregistry scripts/fixture-interpreter.sh --pull
-	mv "$top/stage/state/images" "$top/"
+	rm -rf "$top/images"
+	mv "$top"/stage/{state/images,registry} "$top/"
 	rm -rf "$top/stage"
 	mark_current interpreter-images "$key"
 fi

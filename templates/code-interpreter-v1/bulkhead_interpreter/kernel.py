@@ -8,6 +8,7 @@ from .generators import Generators
 generators = Generators(sys.argv[2])
 
 import gc
+import logging
 import os
 from typing import Any
 
@@ -81,6 +82,7 @@ def main() -> None:
     config.InteractiveShell.display_page = True
     application = Application.instance(config=config, kernel_class=Kernel)
     application.initialize(["-f", sys.argv[1]])
+    application.log.setLevel(logging.WARNING)  # or it makes a record of each message, only to drop it
     generators.watch()
     application.start()
 

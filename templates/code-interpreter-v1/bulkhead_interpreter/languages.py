@@ -31,6 +31,9 @@ class Language:
     transport: str = "tcp"
     # Whether it shows a string as a JSON literal. The SDKs expect the string itself.
     quotes_strings: bool = False
+    # For a kernel whose output can come after it says that it is idle: a cell that publishes a
+    # message of the type "flushed" behind that output.
+    flush: str = ""
     # Returns a cell that changes variables, and may use the file that it is given.
     assign: Callable[[Changes, Path], str] | None = None
     # A cell that gives the kernel new random numbers, and the file whose change calls for it.
@@ -95,7 +98,8 @@ def find(given: str | None, generation: str) -> Language:
     if name in ("javascript", "typescript"):
         argv = [os.path.join(sysconfig.get_path("scripts"), "deno"), "jupyter", "--kernel", "--conn", "{connection_file}"]
         env = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
-        return Language(name, argv, env, interrupts_by_message=True, quotes_strings=True, assign=assign_in_javascript)
+        flush = 'void Deno.jupyter.broadcast("flushed", {})'
+        return Language(name, argv, env, interrupts_by_message=True, quotes_strings=True, flush=flush, assign=assign_in_javascript)
     others = list(installed())
     for folder, language in others:
         if name in (folder, language.name) and not language.is_ours:

@@ -159,18 +159,19 @@ class Process:
         self._requests += 1
         name = f"request-{self._requests}"
         header = {"msg_id": name, "msg_type": kind, "session": "interpreter", "username": "", "version": "5.3"}
-        header["date"] = time.strftime("%Y-%m-%dT%H:%M:%S.000000Z", time.gmtime())
+        if not self._language.is_ours:  # ours needs none, and is slow to parse one
+            header["date"] = time.strftime("%Y-%m-%dT%H:%M:%S.000000Z", time.gmtime())
         parts = [json.dumps(part).encode() for part in (header, {}, metadata, content)]
         signature = hmac.digest(self._key.encode(), b"".join(parts), "sha256").hex() if self._key else ""
         channel.send_multipart([DELIMITER, signature.encode(), *parts])
         return name
 
-    def _receive(self, channel: zmq.Socket[bytes], request: str) -> tuple[str, dict[str, Any]]:
-        """Returns a message's type and content. The type is empty if it belongs to another request."""
+    def _receive(self, channel: zmq.Socket[bytes], requests: list[str]) -> tuple[str, dict[str, Any]]:
+        """Returns a message's type and content. The type is empty if it belongs to none of the requests."""
         frames = channel.recv_multipart()
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             header, parent, _, content = frames[frames.index(DELIMITER) + 2 :][:4]
-            if parse(parent)["msg_id"] == request:
+            if parse(parent)["msg_id"] in requests:
                 return parse(header)["msg_type"], dict(parse(content))
         return "", {}
 
@@ -247,10 +248,13 @@ class Process:
         else:
             self._signal(signal.SIGINT)
 
+    def _submit(self, code: str, silent: bool, metadata: dict[str, Any]) -> str:
+        cell = {"code": code, "silent": silent, "store_history": not silent, "user_expressions": {}}
+        return self._send(self._shell, "execute_request", cell | {"allow_stdin": False, "stop_on_error": False}, metadata)
+
     def _run(self, code: str, client: Client | None, metadata: dict[str, Any]) -> None:
         """Relays a cell's messages until the kernel is idle. With no client, it leaves no trace."""
-        cell = {"code": code, "silent": not client, "store_history": bool(client), "user_expressions": {}}
-        request = self._send(self._shell, "execute_request", cell | {"allow_stdin": False, "stop_on_error": False}, metadata)
+        requests = [self._submit(code, client is None, metadata)]
         poller = zmq.Poller()
         for source in self._iopub, self._shell, self._pidfd:
             poller.register(source, zmq.POLLIN)
@@ -275,12 +279,18 @@ class Process:
             if client and client.fileno() in ready:
                 client.check()
             if self._shell in ready:
-                replied |= self._receive(self._shell, request)[0] == "execute_reply"
+                replied |= self._receive(self._shell, requests)[0] == "execute_reply"
             if self._iopub in ready:
-                kind, content = self._receive(self._iopub, request)
-                if kind == "status" and content.get("execution_state") == "idle":
+                kind, content = self._receive(self._iopub, requests)
+                is_idle = kind == "status" and content.get("execution_state") == "idle"
+                if kind == "flushed" or is_idle and not (client and self._language.flush):
                     return
-                running |= kind == "execute_input"
+                if is_idle and len(requests) == 1:
+                    requests.append(self._submit(self._language.flush, True, {}))
+                if kind == "execute_input":
+                    if running:
+                        continue  # it is the flush's
+                    running = True
                 if client and (event := events.translate(kind, content)):
                     if self._language.quotes_strings:
                         events.unquote(event)

@@ -166,5 +166,16 @@ class Bash(unittest.TestCase):
         self.assertEqual(run("(exit 3)", language="bash").error.value, "3")
 
 
+class JavaScript(unittest.TestCase):
+    def test_types_imports_and_variables(self):
+        code = "import { EOL } from 'node:os'; const n: number = 1; await Promise.resolve(process.env.GIVEN + EOL)"
+        self.assertEqual(value(code, language="ts", envs={"GIVEN": "a"}), "a\n")
+        self.assertEqual(run("throw new TypeError()", language="ts").error.name, "TypeError")
+        # Deno's kernel says that it is idle before it sends the result of about one cell in ten.
+        for count in range(3, 33):
+            execution = run("console.log(n); process.env.GIVEN ?? 'unset'", language="ts")
+            self.assertEqual((execution.logs.stdout, execution.text, execution.execution_count), (["1\n"], "unset", count))
+
+
 if __name__ == "__main__":
     unittest.main()
