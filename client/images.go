@@ -100,7 +100,7 @@ func (c *Client) transfer(ctx context.Context, path string, in any, progress fun
 		case line.Progress == nil:
 			return line, nil
 		case progress != nil:
-			progress(ImageProgress(*line.Progress))
+			progress(*line.Progress)
 		}
 	}
 }

@@ -73,14 +73,3 @@ func (c caller) showImage(info api.ImageInfo) api.ImageInfo {
 	info.Name = c.shownImage(info.Name)
 	return info
 }
-
-// imageBytes returns what a key's own images and those that it holds take together.
-func imageBytes(all []image.Info, key string, held map[string]string) int64 {
-	var keys []image.Info
-	for _, info := range all {
-		if owner, _ := image.SplitOwned(info.Name); owner == key || held[info.Name] != "" {
-			keys = append(keys, info)
-		}
-	}
-	return image.TotalSize(keys)
-}

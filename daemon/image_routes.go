@@ -78,7 +78,7 @@ type transferLines struct {
 func (t *transferLines) report(p api.ImageProgress) {
 	if p.Layer != t.shown.Layer || p.Waiting != t.shown.Waiting || time.Since(t.when) >= progressEvery/2 {
 		t.shown, t.when = p, time.Now()
-		t.send(wire.Transfer{Progress: (*wire.ImageProgress)(&p)})
+		t.send(wire.Transfer{Progress: &p})
 	}
 }
 

@@ -154,12 +154,6 @@ func hasImage(held map[string]string, image *api.ImageInfo) bool {
 	return held[image.Name] == image.Digest
 }
 
-// admitImage lets a create name an image.
-func (s *Server) admitImage(c *call, name string) error {
-	_, err := s.resolveImage(c.ctx, c.caller, name, nil)
-	return err
-}
-
 // refreshImage asks the registry what a name stands for now.
 func (s *Server) refreshImage(ctx context.Context, who caller, name string, progress progressFunc) (api.ImageInfo, error) {
 	if who.operator {

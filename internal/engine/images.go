@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
+	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
@@ -82,6 +84,9 @@ func (e *Engine) ImportImage(ctx context.Context, path, name string, progress fu
 // returns the others along with the error.
 func (e *Engine) Images() ([]api.ImageInfo, error) {
 	stored, err := e.images.ListVisible()
+	owned, unread := e.images.ListPrefix(image.AllOwnedPrefix)
+	stored, err = append(stored, owned...), errors.Join(err, unread)
+	slices.SortFunc(stored, func(a, b image.Info) int { return strings.Compare(a.Name, b.Name) })
 	infos := make([]api.ImageInfo, len(stored))
 	for i, info := range stored {
 		infos[i] = DescribeImage(info)

@@ -5,20 +5,11 @@ import "github.com/bulkhead-vm/bulkhead/api"
 // Transfer is one line of the answer to a pull or a push. Each has one of these, and only the
 // last has no Progress.
 type Transfer struct {
-	Progress *ImageProgress `json:"progress,omitempty"`
+	Progress *api.ImageProgress `json:"progress,omitempty"`
 	// Image ends a pull, and Digest a push.
 	Image  *api.ImageInfo `json:"image,omitempty"`
 	Digest string         `json:"digest,omitempty"`
 	Error  *LateError     `json:"error,omitempty"`
-}
-
-// ImageProgress is package api's, with the names that JSON has here.
-type ImageProgress struct {
-	Waiting bool  `json:"waiting,omitempty"`
-	Layer   int   `json:"layer"`
-	Layers  int   `json:"layers"`
-	Done    int64 `json:"done"`
-	Total   int64 `json:"total"`
 }
 
 // LateError is the client's Error, for a failure that comes after the response's status.

@@ -15,10 +15,10 @@ const (
 	// cached steps of builds. No user can name them.
 	InternalPrefix = reservedHost + "/"
 
-	// ownedPrefix, a key's name and a slash go before the name of an image that the key made.
-	ownedFolder = "keys/"
-	ownedPrefix = InternalPrefix + ownedFolder
-	maxKeyName  = 64
+	// AllOwnedPrefix, a key's name and a slash go before the name of an image that the key made.
+	AllOwnedPrefix = InternalPrefix + ownedFolder
+	ownedFolder    = "keys/"
+	maxKeyName     = 64
 )
 
 // isReservedHost knows every spelling that would resolve alike.
@@ -33,7 +33,7 @@ func reservedError(name string) error {
 
 // SplitOwned takes apart what [OwnedName] returned. For any other name, key is empty.
 func SplitOwned(stored string) (key, name string) {
-	rest, owned := strings.CutPrefix(stored, ownedPrefix)
+	rest, owned := strings.CutPrefix(stored, AllOwnedPrefix)
 	key, name, whole := strings.Cut(rest, "/")
 	if !owned || !whole || len(key) > maxKeyName || !only(key, lowerAndDigits+"-") {
 		return "", stored
@@ -65,7 +65,7 @@ func OwnedName(key, name string) (string, error) {
 }
 
 // OwnedPrefix starts the stored names of all of a key's own images.
-func OwnedPrefix(key string) string { return ownedPrefix + key + "/" }
+func OwnedPrefix(key string) string { return AllOwnedPrefix + key + "/" }
 
 // IsInternal reports whether a name is one that no user may see or give. Those of keys' own
 // images are not, since the operator lists, runs and removes them.
