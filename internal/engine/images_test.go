@@ -78,3 +78,8 @@ func TestImageLimitsApply(t *testing.T) {
 		require.ErrorIs(t, err, want, "%+v", limits)
 	}
 }
+
+func TestABadMirrorIsRefusedAtOpen(t *testing.T) {
+	_, err := Open(Options{Config: setup.Config{StateDir: t.TempDir(), RegistryMirrors: []string{"http://mirror.example.com"}}})
+	require.ErrorIs(t, err, api.ErrInvalid)
+}

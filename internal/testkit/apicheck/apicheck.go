@@ -47,7 +47,10 @@ func (c *transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
-	route, parameters, err := c.router.FindRoute(request)
+	// The router would take a slash within a name for the end of a segment.
+	routed := request.Clone(request.Context())
+	routed.URL.Path, routed.URL.RawPath = request.URL.EscapedPath(), ""
+	route, parameters, err := c.router.FindRoute(routed)
 	if !assert.NoError(c.t, err, "%s %s", request.Method, request.URL) {
 		return response, nil
 	}
