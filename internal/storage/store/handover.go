@@ -14,7 +14,7 @@ import (
 // entries is all that any package keeps at the top of a state folder.
 var entries = []string{
 	"format", ownersDir, scratchDir, sumsDir, copiesDir, volumesDir, disksDir, string(Snapshots), string(BootCaches), string(Suspended),
-	"images", "keys", "gateway", "kept", "remotes", "live.json", "remote.key",
+	"images", "keys", "gateway", "kept", "remotes", "live.json", "remote.key", "builds", "catalog", "uploads",
 }
 
 // HandOver gives the state folder in dir to u, and makes it if need be. It needs root.
