@@ -15,6 +15,7 @@ context = pathlib.Path(tempfile.mkdtemp())
 def recipe():
     return (
         Template(file_context_path=context)
+        .from_base_image()
         .copy("site/*", "site")
         .set_envs({"GREETING": "hello from $HOME"})
         .run_cmd('echo "$GREETING as $USER in $PWD: $(cat site/link.txt)" | tee built')
