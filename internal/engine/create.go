@@ -155,7 +155,11 @@ func (e *Engine) Warm(ctx context.Context, spec api.Spec) error {
 	if err != nil {
 		return err
 	}
-	if spec.Snapshot == "" {
+	if spec.Snapshot != "" {
+		if err := e.warmSnapshot(ctx, host, spec.Snapshot); err != nil {
+			return err
+		}
+	} else {
 		files, err := e.openBootFiles(ctx, &spec)
 		if err != nil {
 			return err

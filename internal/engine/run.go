@@ -11,7 +11,6 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/egress"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/link"
-	"github.com/bulkhead-vm/bulkhead/internal/engine/bootcache"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
@@ -48,7 +47,7 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 
 	own := *from
 	own.Shape.Volumes = slices.Clone(from.Shape.Volumes)
-	options := &machine.Options{From: &own, Hostname: s.id, Limits: next.settings.Limits, Paused: paused, Prefault: bootcache.Prefault(from)}
+	options := &machine.Options{From: &own, Hostname: s.id, Limits: next.settings.Limits, Paused: paused, Prefault: prefaultOf(host, from)}
 	if files != nil {
 		options.Kernel = files.kernel
 		if options.Setup.RootType, err = files.rootType(); err != nil {

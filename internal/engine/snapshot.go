@@ -142,5 +142,8 @@ func (e *Engine) SnapshotBytes(names ...string) (total int64) {
 // RemoveSnapshot removes a snapshot, and frees the layers that nothing else uses.
 // Sandboxes that were made from it go on.
 func (e *Engine) RemoveSnapshot(name string) error {
+	if manifest, err := e.store.Stat(store.Snapshots, name); err == nil {
+		defer e.forgetSnapshot(manifest)
+	}
 	return storeError("snapshot", e.store.Remove(store.Snapshots, name))
 }

@@ -79,24 +79,39 @@ func findHints(ctx context.Context, m *machine.Machine) (hints storedHints, err 
 	if err := m.Resume(ctx, true); err != nil {
 		return hints, err
 	}
+	// More than this is not a command's doing, and would cost every copy memory.
+	hints.Prefault, err = pagesOfACommand(ctx, m, 3<<20)
+	return hints, err
+}
+
+// TryFirstUse runs a command in a guest that has just been restored from any snapshot. It returns
+// the pages that have been written since, also by the hooks of a copy, as in control.Machine.
+func TryFirstUse(ctx context.Context, m *machine.Machine) (prefault []byte, err error) {
+	if err := installRehearsal(ctx, m); err != nil {
+		return nil, err
+	}
+	return pagesOfACommand(ctx, m, 16<<20)
+}
+
+// pagesOfACommand returns none if they pass limit. It leaves the guest paused.
+func pagesOfACommand(ctx context.Context, m *machine.Machine, limit int64) (prefault []byte, err error) {
 	if err := rehearse(ctx, m); err != nil {
-		return hints, err
+		return nil, err
 	}
 	after, _, err := m.Snapshot(ctx, true)
 	if err != nil {
-		return hints, err
+		return nil, err
 	}
 	defer after.Release()
 	written, err := layer.ReadTable(after.Memory[len(after.Memory)-1].FD(), after.Shape.Memory)
-	// More than this is not a command's doing, and would cost every copy memory.
-	if err != nil || len(written) > layer.MaxMappings || layer.Total(written) > 3<<20 {
-		return hints, err
+	if err != nil || len(written) > layer.MaxMappings || layer.Total(written) > limit {
+		return nil, err
 	}
 	for _, e := range written {
-		hints.Prefault = binary.LittleEndian.AppendUint32(hints.Prefault, uint32(e.Start/layer.BlockSize))
-		hints.Prefault = binary.LittleEndian.AppendUint32(hints.Prefault, uint32(e.End/layer.BlockSize))
+		prefault = binary.LittleEndian.AppendUint32(prefault, uint32(e.Start/layer.BlockSize))
+		prefault = binary.LittleEndian.AppendUint32(prefault, uint32(e.End/layer.BlockSize))
 	}
-	return hints, nil
+	return prefault, nil
 }
 
 // Prefault returns the pages that a copy is about to write, or none for any other snapshot.

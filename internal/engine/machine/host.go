@@ -36,10 +36,11 @@ type Config struct {
 type Host struct {
 	Config
 
-	cpus     sync.Map // from a model to its identity
-	spares   *spares.Pool[*jail]
-	leaked   atomic.Bool
-	expected expectation
+	cpus       sync.Map // from a model to its identity
+	spares     *spares.Pool[*jail]
+	leaked     atomic.Bool
+	expected   expectation
+	discarding sync.WaitGroup // spares that were taken, and of no use
 }
 
 // NewHost readies the host. It starts no spare until a machine has been started.
@@ -70,12 +71,19 @@ func (h *Host) CPU(shape *store.Shape) (identity string, err error) {
 }
 
 // FillSpares returns once every spare jail is ready, and prepared as Expect says.
-func (h *Host) FillSpares() error { return errors.Join(h.spares.Fill(), h.spares.Each(h.prepare)) }
+func (h *Host) FillSpares() error {
+	err := errSpent
+	for errors.Is(err, errSpent) {
+		err = h.spares.Each(h.prepare) // which closes the one that fails
+	}
+	return errors.Join(err, h.spares.Fill())
+}
 
 // Close ends the spares. Close every machine first. It reports whether nothing
 // is left for the next engine to reclaim.
 func (h *Host) Close() (clean bool, err error) {
 	err = h.spares.Close()
+	h.discarding.Wait()
 	h.expected.guess.release()
 	return !h.leaked.Load(), err
 }

@@ -57,8 +57,8 @@ func (h *Host) newSpare() (*jail, error) {
 	return j, nil
 }
 
-// takeJail returns a spare, or else a new jail that has those limits.
-func (h *Host) takeJail(limits helper.Limits) (*jail, error) {
+// takeJail returns a spare that may serve o, or else a new jail that has those limits.
+func (h *Host) takeJail(limits helper.Limits, o *Options) (*jail, error) {
 	for {
 		j, ok := h.spares.Take()
 		if !ok {
@@ -67,6 +67,11 @@ func (h *Host) takeJail(limits helper.Limits) (*jail, error) {
 		if j.Err() != nil {
 			_ = j.Close() // it never had a guest
 			continue
+		}
+		if j.prepared.isPrivate() && !j.prepared.fits(o) {
+			// It has had another user's memory. Its end takes longer than a new one's start.
+			h.discarding.Go(func() { _ = j.Close() })
+			return h.newJail(limits)
 		}
 		return j, nil
 	}

@@ -55,7 +55,7 @@ type Options struct {
 	Kept *store.KeptDisk
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
-	// Prefault is as in control.Machine. Only a boot cache has one.
+	// Prefault is as in control.Machine. Only a boot cache or a favoured snapshot has one.
 	Prefault []byte
 }
 
@@ -104,7 +104,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 		m.volumeBytes, largest = m.volumeBytes+v.Size, max(largest, v.Size)
 	}
 	limits := h.groupLimits(shape, o.Limits, m.volumeBytes, 0)
-	if m.jail, err = h.takeJail(limits); err != nil {
+	if m.jail, err = h.takeJail(limits, o); err != nil {
 		return nil, err
 	}
 	phase.End(ctx, "jail")
