@@ -43,7 +43,7 @@ func layerLink(kind byte, name, target string) layerEntry {
 	return layerEntry{Header: tar.Header{Typeflag: kind, Name: name, Linkname: target}}
 }
 
-func layerTar(t *testing.T, entries ...layerEntry) []byte {
+func layerTar(t testing.TB, entries ...layerEntry) []byte {
 	var out bytes.Buffer
 	w := tar.NewWriter(&out)
 	for _, e := range entries {
@@ -62,7 +62,7 @@ func layerOfBusyBox(t *testing.T, more ...layerEntry) []byte {
 }
 
 // layerLayout writes an OCI layout in which the image has the tag "latest".
-func layerLayout(t *testing.T, tars ...[]byte) string {
+func layerLayout(t testing.TB, tars ...[]byte) string {
 	var layers []v1.Layer
 	for _, data := range tars {
 		layers = append(layers, static.NewLayer(data, types.OCIUncompressedLayer))
@@ -202,5 +202,31 @@ func TestAGuestSeesUmocisTreeOfRandomLayers(t *testing.T) {
 		out, err = exec.CommandContext(ctx, "sh", "-ec", describe, root, fixture("debian/bin/busybox")).Output()
 		require.NoError(t, err)
 		require.Equal(t, strings.TrimSpace(string(out)), inGuest, name)
+	}
+}
+
+// BenchmarkCreateOnLayers times a create from the boot cache, with no spare, on images of several depths.
+func BenchmarkCreateOnLayers(b *testing.B) {
+	engine, err := bulkhead.Open(bulkhead.Config{StateDir: b.TempDir(), AssetsDir: asset(""), Spares: -1})
+	require.NoError(b, err)
+	defer engine.Close()
+	var layers [][]byte
+	for _, depth := range []int{1, 16, image.MaxLayers} {
+		for len(layers) < depth {
+			layers = append(layers, layerTar(b, layerFile(fmt.Sprint("d/", len(layers)), "content")))
+		}
+		_, err := engine.ImportImage(b.Context(), layerLayout(b, layers...), "app", nil)
+		require.NoError(b, err)
+		spec := bulkhead.Spec{Image: "app", Memory: 64 * mib, Disk: 32 * mib}
+		require.NoError(b, engine.Warm(b.Context(), spec))
+		b.Run(fmt.Sprint(depth), func(b *testing.B) {
+			for b.Loop() {
+				box, err := engine.Create(b.Context(), spec)
+				require.NoError(b, err)
+				b.StopTimer()
+				require.NoError(b, box.Close())
+				b.StartTimer()
+			}
+		})
 	}
 }
