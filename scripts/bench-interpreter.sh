@@ -17,7 +17,7 @@ measure='
 	bulkhead=(/run/bench/bin/bulkhead --state /run/bench/state)
 	"${bulkhead[@]}" template create interpreter --image "$image" --cpus "$cpus" --memory "$memory" --start "$start" --ready "$ready"
 	exec "${bulkhead[@]}" bench --only "^interpreter$" --interpreter interpreter "$@"'
-arguments=("$out" "$image" "${CPUS:-$(recipe cpus)}" "$(recipe memory)" "$(recipe start)" "$(recipe ready)")
+arguments=("$out" "$image" "$(recipe cpus)" "$(recipe memory)" "$(recipe start)" "$(recipe ready)")
 
 if kvm_is_usable; then
 	as_root unshare --mount bash -ec "$measure" "${arguments[@]}" "$@"
