@@ -107,7 +107,7 @@ func (s *Server) release(c *claim) {
 func (s *Server) countStored() {
 	s.counting.Lock()
 	defer s.counting.Unlock()
-	totals, snapshots := map[string]int64{}, map[string][]string{}
+	totals, snapshots := s.catalog.Bytes(), map[string][]string{}
 	for _, v := range s.volumes(theOperator) {
 		totals[v.Labels[labelOwner]] += v.Size
 	}

@@ -104,6 +104,12 @@ func (s *Server) e2bRequestBuild(c *call, in *e2bBuildRequest) (out e2bBuildTick
 	if tag != "" {
 		tags = append(tags, tag)
 	}
+	room := &claim{quota: load{disk: 1}} // for its record
+	if _, err := s.reserve(c.ctx, c.caller, room); err != nil {
+		return out, err
+	}
+	defer s.release(room)
+	defer s.countStored()
 	b, err := s.catalog.Request(name, tags, templates.Recipe{
 		CPUs: cmp.Or(in.CPUs, e2bCPUs), Memory: int64(cmp.Or(in.MemoryMB, e2bMemoryMB)) << 20,
 		// A tenth more covers the file system's own tables.

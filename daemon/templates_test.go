@@ -222,7 +222,8 @@ func TestAFailedE2BBuildSaysWhy(t *testing.T) {
 func TestAnUploadLinkOpensOneFileOfOneKey(t *testing.T) {
 	f := newFixture(t)
 	quota := keys.DefaultQuota
-	quota.Disk = 10
+	quota.Disk = 10_000
+	files := strings.Repeat("x", 6000)
 	key, other := f.key("ci", quota), f.key("other", quota)
 	ask := func(key, hash string) (present bool, link string) {
 		callFor[any](f, key, "POST /v3/templates", `{"name":"web"}`, http.StatusAccepted)
@@ -243,13 +244,17 @@ func TestAnUploadLinkOpensOneFileOfOneKey(t *testing.T) {
 	}
 	callFor[any](f, key, "GET /templates/web/files/..%2Fother.files", "", http.StatusBadRequest)
 
-	callFor[any](f, "", link, "123456", http.StatusOK)
+	callFor[any](f, "", link, files, http.StatusOK)
 	present, _ = ask(key, "abc")
 	assert.True(t, present)
 	present, _ = ask(other, "abc")
 	assert.False(t, present)
 	_, second := ask(key, "def")
-	callFor[any](f, "", second, "123456", http.StatusTooManyRequests)
+	callFor[any](f, "", second, files, http.StatusTooManyRequests)
+	for requests, status := 0, http.StatusAccepted; status != http.StatusTooManyRequests; requests++ {
+		require.Less(t, requests, 100, "records do not count in the quota")
+		status, _ = f.call(key, "POST /v3/templates", `{"name":"web"}`)
+	}
 
 	path, err := f.uploads.use("ci", "abc")
 	require.NoError(t, err)

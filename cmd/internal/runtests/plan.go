@@ -31,6 +31,14 @@ var fullOnly = []string{
 	"TestSystemdManagesServices",
 	// TestE2BBuildsTemplatesFromPython uses the same routes.
 	"TestE2BBuildsTemplatesFromJavaScriptAndItsCommand",
+	// TestE2BSDKs runs the newest SDKs.
+	"TestE2BCLIAndOldestSDKUnderTheDefaultCeiling",
+	// TestASandboxKeepsItsImagesLayers does as much with four layers.
+	"TestASandboxKeepsTheDeepestImagesLayers",
+	"TestAGuestSeesUmocisTreeOfRandomLayers",
+	// TestTemplatesStartReady builds a recipe, and the interpreter's server has tests of its own.
+	"TestTheBaseRecipeBuilds", "TestTheInterpretersRecipeBuilds",
+	"TestCodeInterpreterServesE2BsPackages", "TestOpenAIAgentsRunsACommandAndEditsAFile",
 }
 
 const (

@@ -105,6 +105,22 @@ func (c *Catalog) Names() ([]Name, error) {
 	return names, err
 }
 
+// Bytes returns what each owner's records and logs take. What cannot be read counts for nothing.
+func (c *Catalog) Bytes() map[string]int64 {
+	names, _ := c.Names()
+	defer c.store().User().Act()()
+	totals := map[string]int64{}
+	for _, name := range names {
+		entries, _ := os.ReadDir(c.path(name))
+		for _, entry := range entries {
+			if info, err := entry.Info(); err == nil {
+				totals[name.Owner] += info.Size()
+			}
+		}
+	}
+	return totals
+}
+
 // List returns the templates whose names keep accepts. If some cannot be read, it returns the
 // others along with the error.
 func (c *Catalog) List(keep func(Name) bool) (all []*Record, err error) {
