@@ -15,7 +15,7 @@ const (
 	// cached steps of builds. No user can name them.
 	InternalPrefix = reservedHost + "/"
 
-	// AllOwnedPrefix, a key's name and a slash go before the name of an image that the key made.
+	// AllOwnedPrefix starts the stored name of every key's own image. The key's name follows.
 	AllOwnedPrefix = InternalPrefix + ownedFolder
 	ownedFolder    = "keys/"
 	maxKeyName     = 64
