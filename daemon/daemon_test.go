@@ -120,7 +120,7 @@ func TestRefusals(t *testing.T) {
 		{"GET /metrics", "", 403, "operator"},
 		{"POST " + own + "/drain", "", 403, "operator"},
 		{"PUT " + own + "/images/app", "", 403, "operator"},
-		{"POST /v3/templates", "", 501, "not supported"},
+		{"POST /secrets", "", 501, "not supported"},
 	} {
 		status, reply := f.call(key, c.line, c.body)
 		require.Equal(t, c.status, status, "%s %.60s: %s", c.line, c.body, reply)

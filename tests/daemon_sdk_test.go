@@ -35,7 +35,7 @@ func TestE2BCLIAndOldestSDKUnderTheDefaultCeiling(t *testing.T) {
 	d := serve(t, "--template=base=,memory=128M")
 	env := []string{
 		"E2B_API_URL=" + d.url, "E2B_SANDBOX_URL=" + d.url, "E2B_API_KEY=" + d.cli("key", "create", "team"),
-		"HOME=" + t.TempDir(), "PYTHONPATH=" + fixture("e2b/agents"),
+		"HOME=" + t.TempDir(), "PYTHONPATH=" + fixture("interpreter/agents"),
 	}
 	output := func(program string, args ...string) string {
 		cmd := exec.CommandContext(t.Context(), fixture(program), args...)
