@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	// User is the account, and Home its folder.
+	// User is the account.
 	User = "user"
+	// Home is its folder.
 	Home = "/home/user"
 	// PathVariable holds the PATH that a login shell is to keep.
 	PathVariable = "BULKHEAD_PATH"

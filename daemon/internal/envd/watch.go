@@ -185,7 +185,7 @@ func (g *Guest) catchUp(ctx context.Context, id string) (*poller, error) {
 	}
 	// A watch that cannot be marked has ended, or is about to.
 	if !live || p.source.Mark() != nil {
-		return p, nil //nolint:nilerr // its own error follows its changes
+		return p, nil // its own error follows its changes
 	}
 	select {
 	case <-marked:

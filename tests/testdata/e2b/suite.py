@@ -215,7 +215,8 @@ class Suite(unittest.TestCase):
         files.make_dir("/placed")
         watch = files.watch_dir("/placed")
         files.write("/placed/a", "the old content", metadata={"Stage": "old"})
-        self.assertEqual([(e.name, e.type) for e in watch.get_new_events()], [("a", kinds.CREATE), ("a", kinds.CHMOD), ("a", kinds.WRITE)])
+        # The owner is set before the content, and the metadata after it.
+        self.assertEqual([(e.name, e.type) for e in watch.get_new_events()], [("a", kind) for kind in (kinds.CREATE, kinds.CHMOD, kinds.WRITE, kinds.CHMOD)])
         watch.stop()
         self.assertEqual([e.metadata for e in files.list("/placed")], [{"stage": "old"}])
         sh(self.box, "cd /placed; ln a b; chmod 750 a; touch mounted; mount --bind a mounted")
