@@ -17,7 +17,6 @@ import (
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
-	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
@@ -111,22 +110,19 @@ func (s *Server) pushImage(c *call, in *api.PushOptions, progress progressFunc) 
 	if err != nil {
 		return last, err
 	}
-	anonymous := credentials == nil && !c.operator && !c.GrantsPush(destination)
-	if anonymous {
-		credentials = &login.Credentials{}
-	}
 	img, end, err := s.sendImage(c.caller, name)
 	if err != nil {
 		return last, err
 	}
 	defer end()
+	// A registry may take any push that comes from this host, so leave to pull is none to push.
+	if !c.operator && !c.GrantsPush(destination) {
+		return last, refuse(http.StatusForbidden, `the key may not push to %q; the operator grants that with "key create --push"`, destination)
+	}
 	r, endRequest := s.untilStop(c.r)
 	defer endRequest()
 	last.Digest, err = s.engine.ImageStore().Push(r.Context(), img, destination, credentials, progress)
-	switch {
-	case errors.Is(err, image.ErrDenied) && anonymous:
-		err = causedBy(err, http.StatusForbidden, fmt.Sprintf("the registry takes no anonymous push to %q; give a user name and a password, or have the operator grant the key that push", destination))
-	case errors.Is(err, image.ErrDenied):
+	if errors.Is(err, image.ErrDenied) {
 		err = causedBy(err, http.StatusForbidden, err.Error())
 	}
 	return last, err

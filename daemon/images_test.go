@@ -23,6 +23,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
@@ -270,7 +271,7 @@ func TestAKeyTakesOutOnlyWhatItMayUse(t *testing.T) {
 	require.NoError(t, err)
 }
 
-func TestAKeyPushesWithTheDaemonsCredentialsOnlyIfGranted(t *testing.T) {
+func TestAKeyPushesOnlyWhereItIsGranted(t *testing.T) {
 	f, ctx := newImageFixture(t), t.Context()
 	ci, who := f.as(keys.Key{Name: "ci", Images: []string{"*"}, Pushes: []string{f.registry + "/private/ci/*", f.seed + "/*"}})
 	f.build(who, "app", 1)
@@ -281,9 +282,9 @@ func TestAKeyPushesWithTheDaemonsCredentialsOnlyIfGranted(t *testing.T) {
 	require.ErrorContains(t, push(client.PushOptions{Destination: f.seed + "/app"}), "not in a registry that the operator allows")
 	require.Equal(t, http.StatusForbidden, statusOf(t, push(client.PushOptions{Destination: f.registry + "/private/app"})), "a grant to pull is none to push")
 	require.ErrorIs(t, push(client.PushOptions{Destination: f.registry + "/private/ci/app", Username: "u", Password: "wrong"}), api.ErrImageDenied)
-	require.ErrorIs(t, push(client.PushOptions{Destination: f.registry + "/private/app", Username: "u"}), api.ErrInvalid)
-	require.NoError(t, push(client.PushOptions{Destination: f.registry + "/private/app", Username: "u", Password: "brought"}))
-	require.NoError(t, push(client.PushOptions{Destination: f.registry + "/public/app"}))
+	require.ErrorIs(t, push(client.PushOptions{Destination: f.registry + "/private/ci/app", Username: "u"}), api.ErrInvalid)
+	require.NoError(t, push(client.PushOptions{Destination: f.registry + "/private/ci/other", Username: "u", Password: "brought"}))
+	require.ErrorContains(t, push(client.PushOptions{Destination: f.registry + "/public/app", Username: "u", Password: "brought"}), "may not push")
 
 	reports := 0
 	digest, err := ci.PushImage(ctx, "app", client.PushOptions{Destination: f.registry + "/private/ci/app", Progress: func(client.ImageProgress) { reports++ }})
@@ -339,4 +340,16 @@ func TestAnImagePulledWithAKeysCredentialsIsThatKeysAlone(t *testing.T) {
 	require.Positive(t, f.storedBytes("ci"))
 	_, err = other.Create(ctx, client.Spec{Image: private})
 	require.ErrorIs(t, err, api.ErrImageNotFound)
+}
+
+func TestAnImageThatGoesDuringACreateIsNotPulledWithTheDaemonsCredentials(t *testing.T) {
+	f, ctx := newImageFixture(t), t.Context()
+	f.build(theOperator, "app", 1)
+	spec := api.Spec{Image: f.registry + "/private/app", Memory: 64 << 20, Disk: 16 << 20}
+	_, err := f.operator.PushImage(ctx, "app", client.PushOptions{Destination: spec.Image})
+	require.NoError(t, err)
+	_, err = f.engine.Create(engine.WithoutPulls(ctx), spec, engine.Extras{})
+	require.ErrorIs(t, err, api.ErrImageNotFound)
+	_, err = f.engine.Create(ctx, spec, engine.Extras{})
+	require.NoError(t, err)
 }

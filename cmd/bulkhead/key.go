@@ -52,7 +52,7 @@ func newKeyCommand() *cobra.Command {
 	flags.Int64Var(&quota.Snapshots, "snapshots", quota.Snapshots, "the `number` of snapshots that it may have")
 	flags.Int64Var(&quota.Rate, "rate", quota.Rate, "`requests` a second")
 	flags.StringArrayVar(&images, "image", nil, "let it use the private images of this `name`, which may end in *")
-	flags.StringArrayVar(&pushes, "push", nil, "let it push to this `name` with the daemon's credentials; it may end in *")
+	flags.StringArrayVar(&pushes, "push", nil, "let it push to this `name`, with the daemon's credentials or its own; it may end in *")
 	flags.Lookup("memory").DefValue, flags.Lookup("disk").DefValue = imageSize(quota.Memory), imageSize(quota.Disk)
 	return group("key", "Make, list and remove the daemon's API keys", create, withJSONFlag(&cobra.Command{
 		Use:   "ls",

@@ -48,7 +48,7 @@ func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec) (_ *bootFile
 		return nil, fmt.Errorf("the root disk: %w", err)
 	}
 
-	img, err := e.acquireImage(ctx, spec.Image, spec.Progress)
+	img, err := e.AcquireImage(ctx, spec.Image, spec.Progress)
 	if err != nil {
 		return nil, err
 	}

@@ -36,6 +36,8 @@ var fullOnly = []string{
 	// TestASandboxKeepsItsImagesLayers does as much with four layers.
 	"TestASandboxKeepsTheDeepestImagesLayers",
 	"TestAGuestSeesUmocisTreeOfRandomLayers",
+	// The tests of builds run an export, and the image store's own tests push and use mirrors.
+	"TestAnImageIsPushedMirroredExportedAndRun",
 	// TestTemplatesStartReady builds a recipe, and the interpreter's server has tests of its own.
 	"TestTheBaseRecipeBuilds", "TestTheInterpretersRecipeBuilds",
 	"TestCodeInterpreterServesE2BsPackages", "TestOpenAIAgentsRunsACommandAndEditsAFile",

@@ -34,7 +34,7 @@ func checkGrants(grants []string) error {
 // tag covers every tag and digest.
 func (k *Key) Grants(image string) bool { return covers(k.Images, image) }
 
-// GrantsPush reports whether the key may push to a name with the daemon's credentials.
+// GrantsPush reports whether the key may push to a name.
 func (k *Key) GrantsPush(image string) bool { return covers(k.Pushes, image) }
 
 func covers(grants []string, image string) bool {

@@ -56,7 +56,7 @@ type Key struct {
 	ID string `json:"id,omitempty"`
 	// Images names the private images that it may use. A name may end in *.
 	Images []string `json:"images,omitempty"`
-	// Pushes names, in the same way, those that it may push with the daemon's credentials.
+	// Pushes names, in the same way, those that it may push.
 	Pushes []string `json:"pushes,omitempty"`
 }
 
