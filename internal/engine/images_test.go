@@ -43,15 +43,15 @@ func TestAnImageIsPulledOnFirstUseOnly(t *testing.T) {
 
 	e := imageEngine(t, api.ImageLimits{})
 	var last api.ImageProgress
-	img, err := e.acquireImage(t.Context(), ref.String(), func(p api.ImageProgress) { last = p })
+	img, err := e.AcquireImage(t.Context(), ref.String(), func(p api.ImageProgress) { last = p })
 	require.NoError(t, err)
 	require.Equal(t, 2, last.Layer)
 	require.NoError(t, img.Close())
-	_, err = e.acquireImage(t.Context(), ref.RegistryStr()+"/app:2", nil)
+	_, err = e.AcquireImage(t.Context(), ref.RegistryStr()+"/app:2", nil)
 	require.ErrorIs(t, err, api.ErrImageNotFound)
 
 	server.Close()
-	img, err = e.acquireImage(t.Context(), ref.String(), nil)
+	img, err = e.AcquireImage(t.Context(), ref.String(), nil)
 	require.NoError(t, err)
 	infos, err := e.Images()
 	require.NoError(t, err)

@@ -38,6 +38,10 @@ var fullOnly = []string{
 	"TestAGuestSeesUmocisTreeOfRandomLayers",
 	// The tests of builds run an export, and the image store's own tests push and use mirrors.
 	"TestAnImageIsPushedMirroredExportedAndRun",
+	// TestADockerfileBuildsAndRebuildsOnlyWhatChanged and TestE2BBuildsTemplatesFromPython build, and others commit and check a layer.
+	"TestAKeyBuildsAndCommitsThroughTheDaemon", "TestADockerfileTakesDockersOptions", "TestADockerfileInstallsPackagesFromMirrors",
+	"TestCopyStepsNeedNothingOfTheImage", "TestStepsThatFailSayWhyAndLeaveNothing", "TestStepsShareACacheMountAsTheyAsk",
+	"TestARebuiltTrustStoreLeavesNoCAInItsLayer", "TestACommitTakesASandboxInAnyState",
 	// TestTemplatesStartReady builds a recipe, and the interpreter's server has tests of its own.
 	"TestTheBaseRecipeBuilds", "TestTheInterpretersRecipeBuilds",
 	"TestCodeInterpreterServesE2BsPackages", "TestOpenAIAgentsRunsACommandAndEditsAFile",
