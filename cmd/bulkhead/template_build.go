@@ -87,7 +87,7 @@ func parseRecipe(content string) (t api.Template, err error) {
 			continue
 		}
 		if *bytes, err = size.Parse(written); err != nil {
-			return t, err
+			return t, fmt.Errorf("%.40q: %w", written, err)
 		}
 	}
 	return t, nil
