@@ -161,11 +161,11 @@ func (o *e2bBuildOrder) check() error {
 }
 
 func (s *Server) e2bStartBuild(c *call, in *e2bBuildOrder) (e2bNames, error) {
-	if err := in.check(); err != nil {
-		return e2bNames{}, err
-	}
 	r, err := s.ownTemplate(c)
 	if err != nil {
+		return e2bNames{}, err
+	}
+	if err := in.check(); err != nil {
 		return e2bNames{}, err
 	}
 	job, err := s.catalog.Begin(r.Name, c.r.PathValue("buildID"))

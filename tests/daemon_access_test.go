@@ -42,9 +42,13 @@ func TestDaemonKeepsKeysApart(t *testing.T) {
 		otherToken, tried := token(own, otherKey), 0
 		for pattern, methods := range document.Paths {
 			for method, operation := range methods {
+				body := ""
+				if strings.HasSuffix(pattern, "/tag") {
+					body = `{"name":"copy"}`
+				}
 				expect := func(want int, name string, header ...string) {
 					path := strings.NewReplacer("{sandboxID}", id, "{name}", name, "{port}", "80").Replace(pattern)
-					status, reply := d.request(strings.ToUpper(method), path, "", header...)
+					status, reply := d.request(strings.ToUpper(method), path, body, header...)
 					assert.Equal(t, want, status, "%s %s: %s", method, path, reply)
 				}
 				switch {
@@ -52,7 +56,9 @@ func TestDaemonKeepsKeysApart(t *testing.T) {
 					expect(http.StatusBadGateway, "", "E2B-Sandbox-Id", id, "X-API-Key", otherKey)
 					expect(http.StatusUnauthorized, "", "E2B-Sandbox-Id", id, "X-Access-Token", otherToken)
 					expect(http.StatusUnauthorized, "", "E2B-Sandbox-Id", id)
-				case strings.Contains(pattern, "/images/"):
+				case strings.HasSuffix(pattern, "/archive"), strings.HasSuffix(pattern, "/tag"):
+					expect(http.StatusNotFound, "thing", "X-API-Key", otherKey)
+				case strings.Contains(pattern, "/images/"), strings.HasPrefix(pattern, "/uploads/"):
 					expect(http.StatusForbidden, "thing", "X-API-Key", otherKey)
 				case strings.Contains(pattern, "{"):
 					expect(http.StatusNotFound, "thing", "X-API-Key", otherKey)

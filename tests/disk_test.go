@@ -63,8 +63,9 @@ func TestImagesFilesBehaveAsOnOneDisk(t *testing.T) {
 	})
 }
 
+// The state folder is its own, since a restart in a daemon's opens the root as the daemon's user.
 func TestRestartOnAReplacedRootKeepsWhatWasWritten(t *testing.T) {
-	root, h := filepath.Join(t.TempDir(), "root"), newDurableHost(t, bulkhead.Config{})
+	root, h := filepath.Join(t.TempDir(), "root"), newDurableHost(t, bulkhead.Config{StateDir: t.TempDir()})
 	rootWith(t, root, "echo first >a; ln a b; echo first >mode")
 	box := create(t, h.engine, bulkhead.Spec{RootFS: root, Cold: true, Memory: 64 * mib, Labels: h.labels()})
 	defer box.Remove() //nolint:errcheck // it is only tidying
