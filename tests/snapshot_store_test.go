@@ -176,7 +176,7 @@ func TestNamedTemplateSurvivesAKill(t *testing.T) {
 	assert.Equal(t, "ready", listed[0].Name)
 	assert.Equal(t, result{}, cli("run", "--from", "ready", "--", "cat", "/set-up"))
 	assert.Equal(t, result{}, cli("template", "rm", "ready"))
-	assert.Equal(t, result{stderr: "bulkhead: snapshot \"ready\" not found\n", status: 125}, cli("template", "rm", "ready"))
+	assert.Equal(t, result{stderr: "bulkhead: template or snapshot \"ready\" not found\n", status: 125}, cli("template", "rm", "ready"))
 	for _, folder := range []string{"scratch", "copies", "snapshots", "owners"} {
 		assert.Empty(t, snapList(t, dir, folder))
 	}

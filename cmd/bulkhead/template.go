@@ -108,6 +108,9 @@ func removeTemplates(_ *cobra.Command, s store, names []string) (err error) {
 		if errors.Is(failure, api.ErrNotFound) || errors.Is(failure, api.ErrInvalid) {
 			failure = s.RemoveTemplate(name)
 		}
+		if errors.Is(failure, api.ErrNotFound) {
+			failure = fmt.Errorf("template or snapshot %.260q %w", name, api.ErrNotFound)
+		}
 		err = errors.Join(err, failure)
 	}
 	return err
