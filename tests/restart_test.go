@@ -168,8 +168,9 @@ func TestAGuestWaitsForRoomOnTheHostAndGivesItBack(t *testing.T) {
 	require.ErrorIs(t, err, bulkhead.ErrFull)
 
 	data := strings.Repeat(string(fsNoise(mib)), 8)
-	snapWrite(t, box, "file", data)
-	synced := box.Command(ctx, "sync")
+	// The guest may write a file back at any time, so the copy to its disk is in the background too.
+	snapWrite(t, box, "dev/shm/file", data)
+	synced := box.Command(ctx, "sh", "-c", "cp /dev/shm/file /file && sync")
 	require.NoError(t, synced.Start())
 	require.Equal(t, bulkhead.NoticeHeld, (<-notices).Kind)
 	assert.True(t, box.Info().Held)

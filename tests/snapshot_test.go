@@ -4,6 +4,7 @@ package tests
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -266,6 +267,10 @@ func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 	assert.Equal(t, bulkhead.Running, box.State())
 
 	// The freeze that it gets late does not hold.
-	require.NoError(t, process.Wait(t.Context()))
+	snapAwait(t, "the agent to be thawed", func() bool {
+		err = process.Wait(t.Context())
+		return !errors.Is(err, bulkhead.ErrUnresponsive)
+	})
+	require.NoError(t, err)
 	output(t, box, "true")
 }
