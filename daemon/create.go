@@ -153,7 +153,8 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 	if extras := (engine.Extras{Tenant: r.encode(), Retention: o.retention, FilesOnTimeout: o.filesOnTimeout}); o.template != nil {
 		box, err = s.catalog.Start(c.ctx, o.template, spec, extras)
 	} else {
-		box, err = s.engine.Create(engine.WithoutPulls(c.ctx), spec, extras)
+		extras.NoPull = true
+		box, err = s.engine.Create(c.ctx, spec, extras)
 	}
 	if err != nil {
 		return nil, err

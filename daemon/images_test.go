@@ -348,7 +348,7 @@ func TestAnImageThatGoesDuringACreateIsNotPulledWithTheDaemonsCredentials(t *tes
 	spec := api.Spec{Image: f.registry + "/private/app", Memory: 64 << 20, Disk: 16 << 20}
 	_, err := f.operator.PushImage(ctx, "app", client.PushOptions{Destination: spec.Image})
 	require.NoError(t, err)
-	_, err = f.engine.Create(engine.WithoutPulls(ctx), spec, engine.Extras{})
+	_, err = f.engine.Create(ctx, spec, engine.Extras{NoPull: true})
 	require.ErrorIs(t, err, api.ErrImageNotFound)
 	_, err = f.engine.Create(ctx, spec, engine.Extras{})
 	require.NoError(t, err)

@@ -159,7 +159,7 @@ func TestALayerHoldsOnlyWhatItsStepDid(t *testing.T) {
 			await_ca $store
 			(while :; do : >/etc/hostname; sleep 1; done) >/dev/null 2>&1 &
 			mv /opaque /moved; chmod 600 /plain/linked; mv /bin/probe-capable /capable; rm /bin/probe-setuid
-			mknod /null c 1 3; echo engine >/var/lib/docker/a`,
+			mknod /null c 1 3; echo engine >/var/lib/docker/a; cp `+trustedCA+` /copied`,
 			build.Mount{Kind: build.Secret, Target: "/run/secrets/key", Data: []byte("mounted-secret ")},
 			build.Mount{Kind: build.Cache, Target: "/var/cache/tool"},
 			build.Mount{Kind: build.Tmpfs, Target: "/scratch"},
@@ -172,7 +172,7 @@ func TestALayerHoldsOnlyWhatItsStepDid(t *testing.T) {
 		const store = "venv/lib/python3.11/site-packages/certifi/cacert.pem"
 		layer, first := b.top(built)
 		assert.Equal(t, []string{
-			".wh.opaque", "bin/.wh.probe-capable", "bin/.wh.probe-setuid", "capable", "moved/new", "null", "plain/kept", "plain/linked",
+			".wh.opaque", "bin/.wh.probe-capable", "bin/.wh.probe-setuid", "capable", "copied", "moved/new", "null", "plain/kept", "plain/linked",
 			"var/lib/docker/a", "venv/bin", store,
 		}, layer.names())
 		assert.Equal(t, "-----BEGIN CERTIFICATE-----\n-----END CERTIFICATE-----\n", layer[store].content)
@@ -181,6 +181,8 @@ func TestALayerHoldsOnlyWhatItsStepDid(t *testing.T) {
 		assert.Equal(t, "plain/kept", layer["plain/linked"].Linkname)
 		assert.EqualValues(t, 3, layer["null"].Devminor)
 		assert.NotZero(t, layer[store].ModTime.Nanosecond())
+		assert.Contains(t, layer["copied"].content, "BEGIN CERTIFICATE")
+		assert.NoFileExists(t, config.StateDir+"/gateway/ca.json", "no stored key signs for a CA that a step can copy")
 
 		t.Run("a new value of a secret repeats nothing", func(t *testing.T) {
 			renewed := policy

@@ -39,6 +39,12 @@ func TestTemplatesStartReady(t *testing.T) {
 	assert.True(t, strings.HasSuffix(first, "\napp\nserving"), first)
 	assert.Equal(t, first, sh(t, create(t, engine, bulkhead.Spec{Snapshot: "web"}), look), "the start command ran once")
 
+	restarted := create(t, engine, bulkhead.Spec{Snapshot: "web", User: "0"})
+	require.NoError(t, restarted.Suspend(t.Context()))
+	require.NoError(t, restarted.Restart(t.Context()))
+	assert.NotEqual(t, first[:8], sh(t, restarted, look)[:8], "the start command ran again")
+	assert.Equal(t, "app", sh(t, restarted, "busybox stat -c %U $PLACE"))
+
 	_, err := engine.CreateVolume(bulkhead.Volume{Name: "data", Size: 16 * mib})
 	require.NoError(t, err)
 	booted := create(t, engine, bulkhead.Spec{Snapshot: "web", Volumes: []bulkhead.Mount{{Volume: "data", Path: "/data"}}})

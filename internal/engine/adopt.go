@@ -297,7 +297,8 @@ func (s *Sandbox) rehouse() {
 		if err := s.shelve(ctx, now, "the state folder has moved"); err != nil || now.state == api.Paused {
 			return err
 		}
-		return s.resume(ctx, s.current())
+		_, err := s.resume(ctx, s.current())
+		return err
 	})
 	if err != nil {
 		s.engine.log.Error("could not move a sandbox's disks along with the state folder; suspend and resume it", "sandbox", s.id, "error", err)

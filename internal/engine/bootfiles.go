@@ -11,6 +11,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 )
@@ -24,7 +25,7 @@ type bootFiles struct {
 	defaults    settings
 }
 
-func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec) (_ *bootFiles, err error) {
+func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec, mayPull bool) (_ *bootFiles, err error) {
 	b := &bootFiles{rootName: cmp.Or(spec.Image, spec.RootFS, e.asset(assets.Root))}
 	defer func() {
 		if err != nil {
@@ -48,7 +49,12 @@ func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec) (_ *bootFile
 		return nil, fmt.Errorf("the root disk: %w", err)
 	}
 
-	img, err := e.AcquireImage(ctx, spec.Image, spec.Progress)
+	var img *image.Image
+	if mayPull {
+		img, err = e.AcquireImage(ctx, spec.Image, spec.Progress)
+	} else {
+		img, err = e.images.Acquire(spec.Image)
+	}
 	if err != nil {
 		return nil, err
 	}

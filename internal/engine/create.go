@@ -28,6 +28,13 @@ type Extras struct {
 	// the host's limits, and can be snapshotted. It has no record, notice, timeout or idleness,
 	// is in no list or drain, and ends with the engine, even a durable one.
 	Transient bool
+	// OwnAuthority has a transient sandbox trust a certificate authority whose key ends with it,
+	// so that no file that leaves the sandbox can make another machine trust this host.
+	OwnAuthority bool
+	// NoPull takes only a stored image. A daemon pulls for itself, with the credentials that its caller may use.
+	NoPull bool
+	// Service is for [Sandbox.StartService]. A copy of a snapshot has the snapshot's.
+	Service *Service
 	// Caches are mounted after the Spec's volumes, at any path. Their names start with [CachePrefix].
 	Caches []api.Mount
 }
@@ -74,12 +81,13 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 		return nil, err
 	}
 	defer admitted.release()
-	files, err := e.openBootFiles(ctx, &spec)
+	files, err := e.openBootFiles(ctx, &spec, !extras.NoPull)
 	if err != nil {
 		return nil, err
 	}
 	defer files.release()
 	first := status{settings: files.defaults.with(&spec, extras)}.withPolicy(policy)
+	first.settings.Service = extras.Service.on(files.defaults)
 	box := e.newFromSpec(&spec, extras, shape, first)
 	admitted.cover(box)
 	if spec.Cold || len(spec.Volumes) > 0 {
@@ -96,7 +104,7 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 func (e *Engine) newFromSpec(spec *api.Spec, extras Extras, shape store.Shape, first status) *Sandbox {
 	box := e.newSandbox(store.NewID(), shape, first.settings.Created)
 	box.events = cmp.Or(newListener(spec.Events), box.events)
-	box.ledger.transient = extras.Transient
+	box.ledger.transient, box.ownAuthority = extras.Transient, extras.OwnAuthority
 	return box
 }
 
@@ -160,7 +168,7 @@ func (e *Engine) Warm(ctx context.Context, spec api.Spec) error {
 			return err
 		}
 	} else {
-		files, err := e.openBootFiles(ctx, &spec)
+		files, err := e.openBootFiles(ctx, &spec, true)
 		if err != nil {
 			return err
 		}

@@ -68,7 +68,8 @@ func (e *Engine) ResumeDrained(ctx context.Context) error {
 		if !isOurs(s) {
 			return nil
 		}
-		return s.resume(s.open, s.current())
+		_, err := s.resume(s.open, s.current())
+		return err
 	})
 }
 

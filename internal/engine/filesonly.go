@@ -26,7 +26,7 @@ func (s *Sandbox) SuspendFiles(ctx context.Context) (parked bool, err error) {
 
 func (s *Sandbox) suspendFiles(ctx context.Context, now status, why string) error {
 	// What the guest has yet to write out is only in its memory.
-	if err := s.resume(ctx, now); err != nil {
+	if _, err := s.resume(ctx, now); err != nil {
 		return err
 	}
 	now = s.settleEnd()

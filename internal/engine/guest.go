@@ -91,7 +91,7 @@ func (st status) complete(c protocol.Command) (*protocol.Command, error) {
 		}
 	}
 	c.Env, c.User = protocol.Convert[protocol.Text](env), cmp.Or(c.User, st.settings.User)
-	c.MakeDir = c.Dir == "" && len(st.settings.Dir) > 1
+	c.MakeDir = c.MakeDir || c.Dir == "" && len(st.settings.Dir) > 1
 	c.Dir = protocol.Text(st.settings.resolve(string(c.Dir)))
 	return &c, nil
 }

@@ -102,19 +102,11 @@ func (e *Engine) RemoveImage(name string) error {
 	return e.images.Remove(name)
 }
 
-type noPullsKey struct{}
-
-// WithoutPulls returns a context whose creates take only stored images. A daemon pulls for itself,
-// with the credentials that its caller may use.
-func WithoutPulls(ctx context.Context) context.Context {
-	return context.WithValue(ctx, noPullsKey{}, true)
-}
-
 // AcquireImage opens an image, and pulls it only if the store lacks it. It takes internal
 // names, and never pulls those. The image cannot be removed until it is closed.
 func (e *Engine) AcquireImage(ctx context.Context, name string, progress func(api.ImageProgress)) (*image.Image, error) {
 	img, err := e.images.Acquire(name)
-	if !errors.Is(err, image.ErrNotFound) || image.CheckOrdinary(name) != nil || ctx.Value(noPullsKey{}) != nil {
+	if !errors.Is(err, image.ErrNotFound) || image.CheckOrdinary(name) != nil {
 		return img, err
 	}
 	if _, err := e.PullImage(ctx, name, progress); err != nil {

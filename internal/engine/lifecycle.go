@@ -115,14 +115,13 @@ func (s *Sandbox) shelve(ctx context.Context, next status, why string) error {
 }
 
 // Resume sets a paused or suspended sandbox running.
-func (s *Sandbox) Resume(ctx context.Context) error { return s.transition(ctx, resume, s.resume) }
+func (s *Sandbox) Resume(ctx context.Context) error {
+	return s.resumeThen(ctx, func(status) error { return nil })
+}
 
 // ResumeAnd is Resume and then Amend, with no deadline able to pass between them. It counts as use.
 func (s *Sandbox) ResumeAnd(ctx context.Context, change func(wasParked bool, life *Life, tenant *json.RawMessage)) error {
-	return s.transition(ctx, resume, func(ctx context.Context, before status) error {
-		if err := s.resume(ctx, before); err != nil {
-			return err
-		}
+	return s.resumeThen(ctx, func(before status) error {
 		s.countUse(0)
 		now := s.settleEnd()
 		next := now
@@ -134,31 +133,46 @@ func (s *Sandbox) ResumeAnd(ctx context.Context, change func(wasParked bool, lif
 	})
 }
 
-func (s *Sandbox) resume(ctx context.Context, now status) error {
+// resumeThen calls then in the same turn, with the status from before.
+func (s *Sandbox) resumeThen(ctx context.Context, then func(before status) error) error {
+	booted := false
+	err := s.transition(ctx, resume, func(ctx context.Context, before status) (err error) {
+		if booted, err = s.resume(ctx, before); err != nil {
+			return err
+		}
+		return then(before)
+	})
+	if booted {
+		s.restartService(ctx)
+	}
+	return err
+}
+
+// resume reports whether it has booted the guest afresh.
+func (s *Sandbox) resume(ctx context.Context, now status) (booted bool, err error) {
 	switch now.state {
 	case api.Running:
-		return nil
+		return false, nil
 	case api.Paused:
 		// The record comes first, so that an adoption finishes what a crash cuts short.
 		next := now
 		next.state = api.Running
 		if err := s.ledger.write(next); err != nil {
-			return err
+			return false, err
 		}
 		err := next.run.Resume(ctx, false)
 		s.enter(resume, next, "")
-		return err
+		return false, err
 	}
 
 	if _, err := s.engine.machines(); err != nil {
-		return err
+		return false, err
 	}
 	admitted, err := s.admitUnlessAlive(now)
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer admitted.release()
-	booted := false
 	next, err := s.replaceStored(ctx, func(ctx context.Context, next *status, claim func() error) error {
 		booted = next.settings.Life.FilesOnly
 		if booted {
@@ -167,11 +181,11 @@ func (s *Sandbox) resume(ctx context.Context, now status) error {
 		return s.restoreSuspended(ctx, next, claim)
 	})
 	if err != nil {
-		return err
+		return false, err
 	}
 	if booted {
 		s.enter(resume, next, s.warnOfSecrets(next))
-		return nil
+		return true, nil
 	}
 	if err = next.run.Resume(ctx, true); err != nil {
 		// Its workload must not run with another's randomness.
@@ -179,7 +193,7 @@ func (s *Sandbox) resume(ctx context.Context, now status) error {
 		<-next.run.Done()
 	}
 	s.enter(resume, next, s.warnOfSecrets(next))
-	return err
+	return false, err
 }
 
 // restoreSuspended starts a paused run. Nothing in it has touched a volume before the stored

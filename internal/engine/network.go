@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/egress"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 )
 
@@ -126,7 +127,12 @@ func (s *Sandbox) startNetwork(ctx context.Context, next *status, o *egress.Opti
 			return nil, err
 		}
 	}
-	if o.Authority, err = s.engine.findAuthority(ctx, s.id, next.settings.Authority); err != nil {
+	if s.ownAuthority {
+		o.Authority, err = authority.New()
+	} else {
+		o.Authority, err = s.engine.findAuthority(ctx, s.id, next.settings.Authority)
+	}
+	if err != nil {
 		return nil, err
 	}
 	next.settings.Authority = o.Authority.ID()

@@ -13,7 +13,7 @@ import (
 
 // Restart boots the sandbox afresh on its own disk, with the engine's kernel and agent.
 func (s *Sandbox) Restart(ctx context.Context) error {
-	return s.transition(ctx, restart, func(ctx context.Context, now status) error {
+	err := s.transition(ctx, restart, func(ctx context.Context, now status) error {
 		if now.state != api.Suspended && s.ledger.keptDisk() == "" {
 			return fmt.Errorf("%w: cannot restart this sandbox unless it is suspended, since no durable engine of this release started it", api.ErrState)
 		}
@@ -38,6 +38,10 @@ func (s *Sandbox) Restart(ctx context.Context) error {
 		s.enter(restart, next, s.warnOfSecrets(next))
 		return nil
 	})
+	if err == nil {
+		s.restartService(ctx)
+	}
+	return err
 }
 
 func (s *Sandbox) rebootSuspended(ctx context.Context, next *status, claim func() error) error {

@@ -24,6 +24,8 @@ type Sandbox struct {
 	shape  store.Shape
 	events *listener
 	ledger *ledger
+	// ownAuthority is as in [Extras].
+	ownAuthority bool
 	// open ends with Close.
 	open   context.Context
 	cancel context.CancelFunc

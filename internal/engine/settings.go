@@ -33,6 +33,7 @@ type settings struct {
 	Dir        protocol.Text   `json:"dir,omitempty"`
 	Entrypoint []protocol.Text `json:"entrypoint,omitempty"`
 	Cmd        []protocol.Text `json:"cmd,omitempty"`
+	Service    *Service        `json:"service,omitempty"`
 	Limits     api.Limits      `json:"limits,omitzero"`
 	// Policy has no secrets. Secrets has what is stored of them, so that their loss can be told.
 	Policy      *api.Policy       `json:"policy,omitempty"`

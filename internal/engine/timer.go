@@ -56,7 +56,8 @@ func (s *Sandbox) use(ctx context.Context, autoResume bool) (done func(), err er
 			return nil // the use itself says what is wrong, if anything
 		}
 		// A caller that gives up must not leave the guest half woken.
-		return s.resume(s.open, now)
+		_, err := s.resume(s.open, now)
+		return err
 	})
 	if err != nil {
 		done()

@@ -313,7 +313,7 @@ func (b *Builder) boot(ctx context.Context, s State, spec api.Spec, caches []cac
 		var box *engine.Sandbox
 		volumes, err := b.chooseVolumes(caches)
 		if err == nil {
-			box, err = b.engine.Create(ctx, spec, engine.Extras{Transient: true, Caches: volumes})
+			box, err = b.engine.Create(ctx, spec, engine.Extras{Transient: true, OwnAuthority: true, Caches: volumes})
 		}
 		// A step takes all its caches or none, so no two wait for each other.
 		if len(caches) == 0 || !errors.Is(err, api.ErrInUse) {

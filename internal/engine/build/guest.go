@@ -61,23 +61,15 @@ type process struct {
 // run returns how the process ended.
 func (p process) run(ctx context.Context, box *engine.Sandbox) (*protocol.Exit, error) {
 	p.command.Stdin = p.stdin != nil
-	call, err := box.Open(ctx, &protocol.Request{Op: protocol.OpStart, Command: &p.command})
+	call, err := box.Start(ctx, p.command)
 	if err != nil {
 		return nil, err
 	}
 	defer call.Close()
-	if _, err := call.Reply(); err != nil {
-		return nil, err
-	}
-	// A step may be silent for as long as it likes.
-	if err := call.Release(); err != nil {
-		return nil, err
-	}
 	var feeding sync.WaitGroup
 	defer feeding.Wait()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	context.AfterFunc(ctx, func() { _ = call.Stream.File.Close() })
 	if p.stdin != nil {
 		feeding.Go(func() {
 			if err := feed(ctx, call.Conn, p.stdin); err != nil {
@@ -85,22 +77,7 @@ func (p process) run(ctx context.Context, box *engine.Sandbox) (*protocol.Exit, 
 			}
 		})
 	}
-	exit, err := call.ReceiveOutput(func(kind protocol.Kind, data []byte) (err error) {
-		w := p.stdout
-		if kind == protocol.Stderr {
-			w = p.stderr
-		}
-		if w != nil {
-			if _, err = w.Write(data); err != nil {
-				stop(err)
-			}
-		}
-		return err
-	})
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	}
-	return exit, call.Explain(err)
+	return engine.Follow(ctx, call, p.stdout, p.stderr)
 }
 
 // feed returns only a failure of the source. When a guest stops reading, its exit says why.

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/guest/protocol"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 )
 
 const (
@@ -82,6 +84,14 @@ type Recipe struct {
 
 // HasCommands reports whether it has anything to take a snapshot of, beyond a boot.
 func (r *Recipe) HasCommands() bool { return len(r.Start)+len(r.Ready) > 0 }
+
+// service returns nil if it has no commands.
+func (r *Recipe) service() *engine.Service {
+	if !r.HasCommands() {
+		return nil
+	}
+	return &engine.Service{Start: protocol.Convert[protocol.Text](r.Start), Ready: protocol.Convert[protocol.Text](r.Ready)}
+}
 
 // newBuildID returns a random UUID, which E2B's SDKs require.
 func newBuildID() string {

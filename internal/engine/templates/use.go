@@ -64,6 +64,7 @@ func (c *Catalog) root(ctx context.Context, f *Found, spec *api.Spec) (err error
 // Start makes a sandbox of a template. One that cannot be a copy of the snapshot boots the image,
 // and runs the template's commands itself.
 func (c *Catalog) Start(ctx context.Context, f *Found, spec api.Spec, extras engine.Extras) (*engine.Sandbox, error) {
+	extras.Service = f.service()
 	for retried := false; ; retried = true {
 		own := spec
 		if err := c.root(ctx, f, &own); err != nil {
@@ -77,7 +78,7 @@ func (c *Catalog) Start(ctx context.Context, f *Found, spec api.Spec, extras eng
 		if err != nil || own.Snapshot != "" {
 			return box, err
 		}
-		if err := getReady(ctx, box, &f.Recipe, io.Discard); err != nil {
+		if err := box.StartService(ctx, io.Discard); err != nil {
 			return nil, errors.Join(err, box.Remove(context.WithoutCancel(ctx)))
 		}
 		return box, nil
@@ -168,12 +169,12 @@ func (c *Catalog) takeSnapshot(ctx context.Context, name Name, b *Build, snapsho
 		}
 		defer release()
 	}
-	box, err := c.Engine.Create(ctx, spec, engine.Extras{Transient: true})
+	box, err := c.Engine.Create(ctx, spec, engine.Extras{Transient: true, Service: b.service()})
 	if err != nil {
 		return err
 	}
 	defer box.Close()
-	if err := getReady(ctx, box, &b.Recipe, log); err != nil {
+	if err := box.StartService(ctx, log); err != nil {
 		return err
 	}
 	_, err = box.Snapshot(ctx, api.SnapshotOptions{Name: snapshot, Labels: map[string]string{api.LabelOwner: name.Owner, api.LabelTemplate: name.Name}})
