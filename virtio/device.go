@@ -31,6 +31,8 @@ type Description struct {
 	QueueSizes []uint16
 	// Config is the read-only configuration space.
 	Config []byte
+	// ReadsOnly promises that the device writes to no chain, not even to a writable part.
+	ReadsOnly bool
 }
 
 // Link is a device's hold on its transport. Kick and Do may be called from

@@ -25,7 +25,12 @@ type Region struct {
 }
 
 // Memory is a guest's RAM. Slice is the only way in.
-type Memory struct{ regions []Region }
+type Memory struct {
+	regions []Region
+	// Written, if set, hears at the end of a device's turn of each part that the device may have
+	// written in it. It is called under that device's loop's lock. Set it before the first turn.
+	Written func(part []byte)
+}
 
 // NewMemory returns the memory made of regions, which must not overlap.
 func NewMemory(regions ...Region) *Memory { return &Memory{regions: regions} }

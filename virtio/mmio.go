@@ -156,6 +156,7 @@ func (t *MMIO) endTurn(err error) {
 		}
 		t.counters.requests.Add(uint64(q.nextUsed - q.published))
 		interrupt, more := q.endTurn()
+		q.reportWrites(t.desc.ReadsOnly)
 		raise = raise || interrupt
 		if more {
 			signal(t.notifyFDs[i])

@@ -43,6 +43,15 @@ func TestConfigurationIsReadAtAnyWidthAndNeverWritten(t *testing.T) {
 	}
 }
 
+func TestWritesToMemoryAreReportedOnceTheyAreDone(t *testing.T) {
+	d := driver.Boot(t, &echo{}, driver.Options{})
+	var reported [][]byte
+	d.Memory.Written = func(part []byte) { reported = append(reported, slices.Clone(part)) }
+	requireEcho(d)
+	require.Contains(t, reported, []byte("hello"))
+	require.True(t, slices.ContainsFunc(reported, func(ring []byte) bool { return len(ring) == 6+8*echoSize && ring[2] == 1 }), "the used ring, with its index")
+}
+
 func TestRegistersIgnoreOtherWidths(t *testing.T) {
 	d := driver.Boot(t, &echo{}, driver.Options{})
 	for _, width := range []int{0, 1, 2, 8} {

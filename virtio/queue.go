@@ -51,6 +51,8 @@ type Queue struct {
 	cutOff bool
 	chain  Chain
 	parts  [][]byte
+	// writable has the writable parts of all that this turn has taken.
+	writable [][]byte
 }
 
 func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queue, error) {
@@ -80,8 +82,9 @@ func newQueue(mem *Memory, s QueueState, maxSize uint16, features uint64) (*Queu
 // Size returns the most chains that the driver can have waiting.
 func (q *Queue) Size() int { return int(q.size) }
 
-// Pop takes the next chain, which is valid until the next Pop. It returns nil
-// when there is none for now; the device's Notify is called when there is.
+// Pop takes the next chain, which is valid until the next Pop. Its memory may be written
+// only in this turn. Pop returns nil when there is none for now; the device's Notify is
+// called when there is.
 func (q *Queue) Pop() (*Chain, error) {
 	if q.budget == 0 {
 		q.cutOff = true
@@ -104,6 +107,7 @@ func (q *Queue) Pop() (*Chain, error) {
 	}
 	q.nextAvail++
 	q.budget--
+	q.writable = append(q.writable, q.chain.Writable...)
 	return &q.chain, nil
 }
 
@@ -179,4 +183,20 @@ func (q *Queue) endTurn() (interrupt, more bool) {
 	}
 	event := loadAcquire(q.avail[ringEntries+2*int(q.size):])
 	return q.nextUsed-event-1 < q.nextUsed-old, more
+}
+
+// reportWrites follows endTurn, so that whoever copies a part after hearing of it gets all of the turn.
+func (q *Queue) reportWrites(readsOnly bool) {
+	parts := q.writable
+	q.writable = q.writable[:0]
+	if q.mem.Written == nil {
+		return
+	}
+	q.mem.Written(q.used)
+	if readsOnly {
+		return
+	}
+	for _, part := range parts {
+		q.mem.Written(part)
+	}
 }

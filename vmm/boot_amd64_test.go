@@ -55,7 +55,7 @@ func TestKernelIsMappedWhereItCanBe(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, addr+5, entry)
 		assert.Equal(t, slices.Concat([]byte{0}, code, []byte{0}), m.data[addr-1:][:len(code)+2])
-		assert.Equal(t, mapped, m.unsaved)
+		assert.Equal(t, mapped, m.unsaved.extents())
 	}
 }
 

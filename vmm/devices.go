@@ -11,6 +11,12 @@ import (
 
 const deviceStride = 0x1000
 
+// The indexes of Machine.loops.
+const (
+	fastLoop = iota
+	slowLoop
+)
+
 func deviceAddr(index int) uint64 { return deviceBase + uint64(index)*deviceStride }
 
 func (m *Machine) addLoops() error {
@@ -44,11 +50,12 @@ func (m *Machine) AddDevices(devices ...Device) error {
 		return fmt.Errorf("%d devices: the limit is %d", n, MaxDevices)
 	}
 	memory := virtio.NewMemory(m.memory.regions()...)
+	memory.Written = m.memory.noteWrite
 	for _, d := range devices {
 		i := len(m.transports)
-		loop := m.loops[0]
+		loop := m.loops[fastLoop]
 		if d.Slow {
-			loop = m.loops[1]
+			loop = m.loops[slowLoop]
 		}
 		t, err := virtio.NewMMIO(loop, memory, d.Device)
 		if err != nil {

@@ -55,7 +55,7 @@ func (m *memory) loadKernel(kernel int) (entry uint64, segments []segment, err e
 			if err := mapOver(m.data[s.addr:][:mapped], kernel, int64(s.offset)); err != nil {
 				return 0, nil, err
 			}
-			m.unsaved = layer.Union(m.unsaved, []layer.Extent{{Start: int64(s.addr), End: int64(s.addr + mapped)}})
+			m.noteUnsaved(layer.Extent{Start: int64(s.addr), End: int64(s.addr + mapped)})
 		}
 	}
 	return entry, segments, nil

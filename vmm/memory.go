@@ -1,8 +1,10 @@
 package vmm
 
 import (
+	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -14,15 +16,18 @@ const pageSize = layer.BlockSize
 
 // memory is guest RAM as one private mapping, without the hole. Parts of it come
 // from files, so a page is anonymous only once the guest or a device has written
-// it. That is all the dirty tracking there is.
+// it. Only a draft needs any other tracking.
 type memory struct {
 	data []byte
+	log  atomic.Pointer[writeLog] // during a draft
 
 	// mu guards the rest while the machine runs. layered changes only while it is paused.
-	mu sync.Mutex
-	// layered is what comes from layers, and unsaved what comes from other files, such as the kernel's.
-	layered, unsaved []layer.Extent
-	shares           int // how many reads have been mapped
+	mu      sync.Mutex
+	layered []layer.Extent // what the layers cover
+	unsaved pageSet        // what has come from other files since, such as the kernel's; nil for none
+	shares  int            // how many reads have been mapped
+	// rebasing stops those, since a rebase keeps only anonymous pages.
+	rebasing bool
 }
 
 func checkMemory(size int64) error {
@@ -102,41 +107,75 @@ func (m *Machine) mapForGuest(start, end int64) {
 	}
 }
 
-// MapLayers makes a paused machine's memory show layers that WriteLayer wrote,
+// MapLayers makes a paused machine's memory show layers that a Draft wrote,
 // oldest first, wherever they cover it. The pages are shared until written. The
 // descriptors may be closed afterwards, but the files must never change.
-//
-// Mapping the layer just written starts the next one afresh. Until then,
-// WriteLayer can be tried again. If mapping fails half way, the machine ends.
+// If mapping fails half way, the machine ends.
 func (m *Machine) MapLayers(files ...int) error {
 	if err := m.checkPaused(); err != nil {
 		return err
 	}
-	spoilt, err := m.memory.mapLayers(files)
-	if spoilt {
-		m.end(err)
-	}
-	return err
-}
-
-func (m *memory) mapLayers(files []int) (spoilt bool, _ error) {
-	tables := make([][]layer.Extent, len(files))
-	for i, f := range files {
-		var err error
-		if tables[i], err = layer.ReadTable(f, m.size()); err != nil {
-			return false, fmt.Errorf("memory: %w", err)
-		}
-		if len(tables[i]) > layer.MaxMappings {
-			return false, fmt.Errorf("memory: layer is %w: it has %d extents", layer.ErrCorrupt, len(tables[i]))
-		}
+	tables, err := m.memory.readTables(files)
+	if err != nil {
+		return err
 	}
 	for i, f := range files {
 		for _, e := range tables[i] {
-			if err := mapOver(m.data[e.Start:e.End], f, e.Start); err != nil {
-				return true, err
+			if err := mapOver(m.memory.data[e.Start:e.End], f, e.Start); err != nil {
+				m.end(err)
+				return err
 			}
 		}
-		m.layered, m.unsaved = layer.Union(m.layered, tables[i]), nil
+		m.memory.cover(tables[i])
 	}
-	return false, nil
+	return nil
+}
+
+func (m *memory) readTables(files []int) (tables [][]layer.Extent, _ error) {
+	for _, f := range files {
+		table, err := layer.ReadTable(f, m.size())
+		if err != nil {
+			return nil, fmt.Errorf("memory: %w", err)
+		}
+		if len(table) > layer.MaxMappings {
+			return nil, fmt.Errorf("memory: layer is %w: it has %d extents", layer.ErrCorrupt, len(table))
+		}
+		tables = append(tables, table)
+	}
+	return tables, nil
+}
+
+// cover notes that a new layer has all that was unsaved.
+func (m *memory) cover(table []layer.Extent) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.layered, m.unsaved = layer.Union(m.layered, table), nil
+}
+
+// changed returns what may differ from the layers.
+func (m *memory) changed(pagemap int) ([]layer.Extent, error) {
+	written, err := m.private(pagemap, layer.Extent{End: m.size()})
+	if err != nil {
+		return nil, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return layer.Union(written, m.unsaved.extents()), nil
+}
+
+// private returns the parts of within that are anonymous.
+func (m *memory) private(pagemap int, within layer.Extent) ([]layer.Extent, error) {
+	data := m.data[within.Start:within.End]
+	found, err := writtenPages(pagemap, data)
+	if errors.Is(err, unix.ENOTTY) {
+		found, err = writtenPagesSlowly(pagemap, data)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("find the changed pages: %w", err)
+	}
+	for i := range found {
+		found[i].Start += within.Start
+		found[i].End += within.Start
+	}
+	return found, nil
 }

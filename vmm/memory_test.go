@@ -28,7 +28,7 @@ func memoryOnly(t *testing.T, size int64) *Machine {
 
 func saveLayer(t *testing.T, m *Machine, pagemap int) int {
 	out := int(memoryFile(t, nil).Fd())
-	require.NoError(t, m.WriteLayer(out, pagemap))
+	require.NoError(t, m.NewDraft().Finish(out, pagemap))
 	return out
 }
 
@@ -93,7 +93,7 @@ func TestLayerHoldsOnlyWhatChanged(t *testing.T) {
 	m.memory.data[0], m.memory.data[high] = 1, 1
 	first := saveLayer(t, m, pagemap)
 	require.NoError(t, m.MapLayers(first))
-	// As a device would, behind the back of KVM and its dirty log.
+	// As a device would.
 	_, err := memoryFile(t, []byte{2}).ReadAt(m.memory.data[high+1:][:1], 0)
 	require.NoError(t, err)
 	require.EqualValues(t, 1, m.memory.data[0])

@@ -15,11 +15,15 @@ import (
 func addressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
 // mapOver replaces whole pages with a private view of fd.
-func mapOver(pages []byte, fd int, offset int64) error {
+func mapOver(pages []byte, fd int, offset int64) error { return mapFixed(pages, fd, offset, 0) }
+
+func mapZeros(pages []byte) error { return mapFixed(pages, -1, 0, unix.MAP_ANONYMOUS) }
+
+func mapFixed(pages []byte, fd int, offset int64, flags int) error {
 	_, err := unix.MmapPtr(fd, offset, unsafe.Pointer(&pages[0]), uintptr(len(pages)),
-		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_NORESERVE)
+		unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_FIXED|unix.MAP_NORESERVE|flags)
 	if err != nil {
-		return fmt.Errorf("map a file into guest memory: %w", err)
+		return fmt.Errorf("map over guest memory: %w", err)
 	}
 	return nil
 }
@@ -44,7 +48,7 @@ type pageRegion struct{ start, end, categories uint64 }
 // writtenPages returns the parts of data that are anonymous. It fails with
 // ENOTTY before Linux 6.7.
 func writtenPages(pagemap int, data []byte) (written []layer.Extent, err error) {
-	regions := make([]pageRegion, 512)
+	regions := make([]pageRegion, min(len(data)/pageSize, 512))
 	var pinner runtime.Pinner // the kernel gets the address as a number
 	pinner.Pin(&regions[0])
 	defer pinner.Unpin()
@@ -73,7 +77,7 @@ func writtenPages(pagemap int, data []byte) (written []layer.Extent, err error) 
 // Documentation/admin-guide/mm/pagemap.rst. It also counts the shared zero page.
 func writtenPagesSlowly(pagemap int, data []byte) (written []layer.Extent, err error) {
 	const file, swapped, present = 1 << 61, 1 << 62, 1 << 63
-	buf := make([]byte, 32<<10)
+	buf := make([]byte, min(len(data)/pageSize*8, 32<<10))
 	for at, size := int64(0), int64(len(data)); at < size; {
 		entries := buf[:min(int64(len(buf)), (size-at)/pageSize*8)]
 		if err := iov.All([][]byte{entries}).ReadAt(pagemap, (int64(addressOf(data))+at)/pageSize*8); err != nil {

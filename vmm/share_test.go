@@ -3,7 +3,6 @@ package vmm
 import (
 	"bytes"
 	"crypto/rand"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -14,36 +13,53 @@ func TestSharedReadsAreRightAndAreSaved(t *testing.T) {
 	content := make([]byte, 8*pageSize)
 	_, _ = rand.Read(content)
 	file, m, pagemap := int(memoryFile(t, content).Fd()), memoryOnly(t, size), openPagemap(t)
+	var layers []int
+	for _, at := range []int{pageSize, 2 * pageSize} {
+		ram := m.memory.data
+		ram[at] = 1 // this write is replaced
+		require.True(t, m.Share(ram[at:][:2*pageSize], file, pageSize))
+		require.Equal(t, content[pageSize:3*pageSize], ram[at:][:2*pageSize])
+		ram[at+pageSize]++
+
+		layers = append(layers, saveLayer(t, m, pagemap))
+		m = memoryOnly(t, size)
+		require.NoError(t, m.MapLayers(layers...))
+		require.True(t, bytes.Equal(ram, m.memory.data))
+	}
+}
+
+func TestOnlyWholePagesOfMemoryAreShared(t *testing.T) {
+	file, m := int(memoryFile(t, make([]byte, 2*pageSize)).Fd()), memoryOnly(t, 2*pageSize)
 	ram := m.memory.data
-	ram[pageSize] = 1 // this write is replaced
-	buffers := [][]byte{ram[pageSize : 3*pageSize], ram[9*pageSize:][:512], ram[12*pageSize:][:pageSize]}
-	require.NoError(t, m.ReadShared(buffers, file, pageSize))
-	require.Equal(t, content[pageSize:4*pageSize+512], slices.Concat(buffers...))
-	require.Equal(t, 1, m.memory.shares, "only whole pages at a whole page of the file")
-
-	ram[2*pageSize]++
-	restored := memoryOnly(t, size)
-	require.NoError(t, restored.MapLayers(saveLayer(t, m, pagemap)))
-	require.True(t, bytes.Equal(ram, restored.memory.data))
-
-	require.NoError(t, restored.ReadShared([][]byte{restored.memory.data[:pageSize]}, file, 0))
-	require.Equal(t, content[:pageSize], restored.memory.data[:pageSize])
-	require.Zero(t, restored.memory.shares, "a machine that has layers copies")
+	require.False(t, m.Share(ram[:512], file, 0))
+	require.False(t, m.Share(ram[512:][:pageSize], file, 0))
+	require.False(t, m.Share(ram[:pageSize], file, 512))
+	require.False(t, m.Share(testMemory(t, pageSize).data, file, 0))
+	require.Empty(t, m.memory.unsaved)
 }
 
 func TestSharedReadsAreBounded(t *testing.T) {
-	page := bytes.Repeat([]byte{7}, pageSize)
-	file, m := int(memoryFile(t, page).Fd()), memoryOnly(t, 16<<20)
-	for i := range maxShares + 1 {
-		into := m.memory.data[i*pageSize:][:pageSize]
-		require.NoError(t, m.ReadShared([][]byte{into}, file, 0))
-		require.Equal(t, page, into)
+	file, m := int(memoryFile(t, make([]byte, pageSize)).Fd()), memoryOnly(t, pageSize)
+	for range maxShares {
+		require.True(t, m.Share(m.memory.data, file, 0))
 	}
-	require.Equal(t, maxShares, m.memory.shares)
+	require.False(t, m.Share(m.memory.data, file, 0))
+}
 
-	outside := testMemory(t, pageSize).data
-	other := memoryOnly(t, pageSize)
-	require.NoError(t, other.ReadShared([][]byte{outside}, file, 0))
-	require.Equal(t, page, outside)
-	require.Empty(t, other.memory.unsaved)
+func TestAFileThatCannotBeReadLeavesMemoryUsable(t *testing.T) {
+	file, m := int(memoryFile(t, make([]byte, pageSize)).Fd()), memoryOnly(t, 2*pageSize)
+	require.False(t, m.Share(m.memory.data, file, 0))
+	require.Zero(t, m.memory.data[pageSize])
+}
+
+func TestNothingIsSharedUntilARebaseEnds(t *testing.T) {
+	file, m, pagemap := int(memoryFile(t, make([]byte, pageSize)).Fd()), memoryOnly(t, pageSize), openPagemap(t)
+	m.memory.data[0] = 1
+	draft, out := m.NewDraft(), int(memoryFile(t, nil).Fd())
+	require.NoError(t, draft.Finish(out, pagemap))
+	rebase, err := draft.Rebase(nil, out)
+	require.NoError(t, err)
+	require.False(t, m.Share(m.memory.data, file, 0))
+	require.NoError(t, rebase.Step(pagemap))
+	require.True(t, m.Share(m.memory.data, file, 0))
 }

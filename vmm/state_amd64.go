@@ -37,7 +37,7 @@ type vcpuState struct {
 }
 
 // Save returns all of a paused machine but its memory and what its devices keep
-// beyond their transports. Call it before WriteLayer.
+// beyond their transports. Call it before a Draft's Finish, since KVM may write to memory.
 func (m *Machine) Save() (_ []byte, err error) {
 	if err := m.checkPaused(); err != nil {
 		return nil, err

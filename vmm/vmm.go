@@ -62,13 +62,14 @@ type Device struct {
 }
 
 // Machine is a virtual machine. It starts out paused and empty: call AddDevices,
-// then Boot or else MapLayers and Restore, and then Resume. Wait, Console, Devices
-// and Release are safe at any time once it has its devices. Call the other methods from
-// one goroutine at a time.
+// then Boot or else MapLayers and Restore, and then Resume. Wait, Console, Devices,
+// Share and Release are safe at any time once it has its devices. Call the other methods, and
+// those of its Draft and Rebase, from one goroutine at a time.
 type Machine struct {
 	system         *kvm.System
 	vm             *kvm.VM
 	memory         *memory
+	slots          []virtio.Region  // what KVM has of it
 	hostCPU, cpuid []kvm.CPUIDEntry // what this host has, and what the guest is told
 	vcpus          []*vcpu
 	serial         *serial
@@ -118,10 +119,9 @@ func New(c Config) (_ *Machine, err error) {
 	m.cleanup.Close(m.vm)
 	// Memory comes before the interrupt controllers, whose creation can start a
 	// grace period that a change of memory would have to wait out.
-	for slot, r := range m.memory.regions() {
-		if err := m.vm.SetMemory(uint32(slot), uint64(r.Addr), r.Data); err != nil {
-			return nil, err
-		}
+	m.slots = m.memory.regions()
+	if err := m.setSlots(0); err != nil {
+		return nil, err
 	}
 	if err := m.addChipset(); err != nil {
 		return nil, err
@@ -145,11 +145,24 @@ func New(c Config) (_ *Machine, err error) {
 	return m, nil
 }
 
+func (m *Machine) setSlots(flags kvm.MemoryFlags) error {
+	for slot, r := range m.slots {
+		if err := m.vm.SetMemory(uint32(slot), uint64(r.Addr), r.Data, flags); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Resume lets the guest and its devices run.
 func (m *Machine) Resume() {
 	for _, loop := range m.loops {
 		loop.SetPaused(false)
 	}
+	m.resumeVCPUs()
+}
+
+func (m *Machine) resumeVCPUs() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.paused || m.cause != nil {
@@ -166,16 +179,26 @@ func (m *Machine) Resume() {
 // Pause stops the guest between instructions, and its devices between requests.
 // Its clocks go on.
 func (m *Machine) Pause() {
+	// The guest runs on while a disk finishes its request.
+	m.loops[slowLoop].SetPaused(true)
+	m.loops[fastLoop].SetPaused(true)
+	m.pauseVCPUs()
+}
+
+func (m *Machine) pauseVCPUs() {
 	m.mu.Lock()
+	defer m.mu.Unlock()
 	m.paused = true
 	m.kickAll()
 	for m.running > 0 {
 		m.changed.Wait()
 	}
-	m.mu.Unlock()
-	for _, loop := range m.loops {
-		loop.SetPaused(true)
-	}
+}
+
+func (m *Machine) isPaused() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.paused
 }
 
 // Wait waits until the machine has ended, and returns the cause.

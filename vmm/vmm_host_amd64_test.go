@@ -4,6 +4,7 @@ package vmm
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/hex"
 	"os"
 	"slices"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 	"github.com/bulkhead-vm/bulkhead/virtio/rng"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
@@ -204,6 +206,47 @@ func TestHostRestoreKeepsTimerAndVectors(t *testing.T) {
 		m.Pause()
 		require.True(t, bytes.Equal(m.memory.data[1<<20:][:32], m.memory.data[0x22000:][:32]), "both halves of YMM0")
 		m.Resume()
+	}
+}
+
+// Each page holds the count of passes, so those of a true copy differ by at most one step.
+func TestHostDraftKeepsUpWithAGuestThatWrites(t *testing.T) {
+	const start, end = 0x30000, 0x90000
+	m := bootCode(t, `
+		66baf803       mov dx, 0x3f8
+		ee             out dx, al
+		fb             sti; Bochs would otherwise hold back the host's interrupts too
+		bf00000300     1: mov edi, 0x30000
+		ff07           2: inc dword [rdi]
+		81c700100000   add edi, 0x1000
+		81ff00000900   cmp edi, 0x90000
+		72f0           jb 2b
+		ebe9           jmp 1b`)
+	awaitConsole(t, m, 1)
+	pagemap := openPagemap(t)
+	passes := func(m *Machine, at int) uint32 { return binary.LittleEndian.Uint32(m.memory.data[at:]) }
+	var layers []int
+	for range layer.MaxDepth {
+		draft, out := m.NewDraft(), int(memoryFile(t, nil).Fd())
+		require.NoError(t, draft.Copy(out, pagemap))
+		for before := passes(m, start); passes(m, start) < before+2; {
+			time.Sleep(time.Millisecond)
+		}
+		m.Pause()
+		require.NoError(t, draft.Finish(out, pagemap))
+		layers = append(layers, out)
+		child := memoryOnly(t, m.memory.size())
+		require.NoError(t, child.MapLayers(layers...))
+		require.True(t, bytes.Equal(m.memory.data, child.memory.data))
+		require.LessOrEqual(t, passes(child, start)-passes(child, end-pageSize), uint32(1))
+
+		rebase, err := draft.Rebase(nil, out)
+		require.NoError(t, err)
+		m.Resume()
+		require.NoError(t, draft.Close())
+		for !rebase.Done() {
+			require.NoError(t, rebase.Step(pagemap))
+		}
 	}
 }
 

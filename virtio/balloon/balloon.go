@@ -33,6 +33,7 @@ func (d *device) Describe() virtio.Description {
 		// Linux needs room for PAGE_REPORTING_CAPACITY stretches.
 		QueueSizes: []uint16{2, 2, 32},
 		Config:     make([]byte, configSize),
+		ReadsOnly:  true,
 	}
 }
 

@@ -83,12 +83,24 @@ func (v *VM) CheckExtension(c Cap) (int, error) {
 	return ioctl(v.fd, reqCheckExtension, uintptr(c))
 }
 
+// MemoryFlags are KVM_MEM_ flags from linux/kvm.h.
+type MemoryFlags uint32
+
+// LogDirtyPages has KVM keep a log for DirtyLog.
+const LogDirtyPages MemoryFlags = 1
+
 // SetMemory backs guest physical memory at addr with host, which must be
-// page-aligned and stay mapped for the machine's life.
-func (v *VM) SetMemory(slot uint32, addr uint64, host []byte) error {
+// page-aligned and stay mapped for the machine's life. A later call may change only the flags.
+func (v *VM) SetMemory(slot uint32, addr uint64, host []byte, flags MemoryFlags) error {
 	return ioctlOn(v.fd, reqSetUserMemoryRegion, &userMemoryRegion{
-		slot: slot, guestPhysAddr: addr, memorySize: uint64(len(host)), userspaceAddr: addressOf(host),
+		slot: slot, flags: flags, guestPhysAddr: addr, memorySize: uint64(len(host)), userspaceAddr: addressOf(host),
 	})
+}
+
+// DirtyLog overwrites pages, which must have a bit for each page of the slot, with those that
+// the guest or KVM has written since the last call. It misses what this process writes.
+func (v *VM) DirtyLog(slot uint32, pages []uint64) error {
+	return ioctlOn(v.fd, reqGetDirtyLog, &dirtyLog{slot: slot, bitmap: &pages[0]})
 }
 
 // CreateIRQChip gives the machine in-kernel interrupt controllers.
@@ -130,10 +142,16 @@ func (v *VM) CreateVCPU(id int) (*VCPU, error) {
 
 type userMemoryRegion struct {
 	slot          uint32
-	_             uint32
+	flags         MemoryFlags
 	guestPhysAddr uint64
 	memorySize    uint64
 	userspaceAddr uint64
+}
+
+type dirtyLog struct {
+	slot   uint32
+	_      uint32
+	bitmap *uint64
 }
 
 type irqFD struct {

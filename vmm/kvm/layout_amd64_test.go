@@ -12,7 +12,7 @@ func TestStructuresHaveTheSizeInTheirRequestNumber(t *testing.T) {
 		reqSetUserMemoryRegion: userMemoryRegion{}, reqIRQFD: irqFD{}, reqIOEventFD: ioEventFD{},
 		reqGetRegs: Regs{}, reqGetSregs: Sregs{}, reqGetLAPIC: LAPIC{}, reqGetVCPUEvents: Events{},
 		reqGetDebugRegs: DebugRegs{}, reqGetXCRs: XCRs{}, reqGetIRQChip: IRQChip{},
-		reqSetPMUEventFilter: pmuEventFilter{}, reqPreFaultMemory: preFaultMemory{},
+		reqSetPMUEventFilter: pmuEventFilter{}, reqPreFaultMemory: preFaultMemory{}, reqGetDirtyLog: dirtyLog{},
 		reqGetClock: clockData{}, reqGetMPState: uint32(0), reqGetXSAVE: [xsaveLegacySize]byte{},
 	} {
 		require.Equal(t, req.number>>16&0x3fff, reflect.TypeOf(value).Size(), req.name)

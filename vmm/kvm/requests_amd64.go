@@ -10,6 +10,7 @@ var (
 	reqGetSupportedCPUID   = request{"KVM_GET_SUPPORTED_CPUID", 0xc008ae05}
 	reqCreateVCPU          = request{"KVM_CREATE_VCPU", 0xae41}
 	reqSetUserMemoryRegion = request{"KVM_SET_USER_MEMORY_REGION", 0x4020ae46}
+	reqGetDirtyLog         = request{"KVM_GET_DIRTY_LOG", 0x4010ae42}
 	reqSetTSSAddr          = request{"KVM_SET_TSS_ADDR", 0xae47}
 	reqCreateIRQChip       = request{"KVM_CREATE_IRQCHIP", 0xae60}
 	reqGetIRQChip          = request{"KVM_GET_IRQCHIP", 0xc208ae62}
@@ -57,7 +58,7 @@ func Requests() []uintptr {
 		reqSetCPUID2, reqGetMPState, reqSetMPState, reqGetVCPUEvents, reqSetVCPUEvents,
 		reqGetDebugRegs, reqSetDebugRegs, reqSetTSCKHz, reqGetTSCKHz, reqGetXSAVE,
 		reqGetXSAVE2, reqSetXSAVE, reqGetXCRs, reqSetXCRs, reqKVMClockCtrl,
-		reqSetPMUEventFilter, reqPreFaultMemory,
+		reqSetPMUEventFilter, reqPreFaultMemory, reqGetDirtyLog,
 	}
 	numbers := make([]uintptr, len(all))
 	for i, req := range all {

@@ -54,7 +54,7 @@ const (
 	shortLife = "TestShortLife"
 	vmmTests  = "TestHost.*"
 	mainTests = shortLife + "|" + vmmTests + "|TestGuestGetsItsCPUModel|TestForksCarryOnApart|TestRestoresSurviveLoad" +
-		"|TestPauseRollbackAndSuspend|TestDoctorGoesThroughALifeAndTellsNoSecret"
+		"|TestForksOfABusyGuestAreWhole|TestPauseRollbackAndSuspend|TestDoctorGoesThroughALifeAndTellsNoSecret"
 )
 
 // otherHosts says which tests of ./vmm and ./tests each kind runs on which host.

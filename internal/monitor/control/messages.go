@@ -14,9 +14,10 @@ import (
 )
 
 // Version is the protocol's version. VersionDevices is the first with OpDevices, the
-// Alarm and Machine.Model. Version 3 adds Marks and Device.Held, and version 4 RootDeltas.
+// Alarm and Machine.Model. Version 3 adds Marks and Device.Held, version 4 RootDeltas, and
+// version 5 an OpLoad with more layers than were prepared.
 const (
-	Version        = 4
+	Version        = 5
 	VersionDevices = 2
 )
 
@@ -39,7 +40,7 @@ const (
 	// OpPing does nothing.
 	OpPing Op = "ping"
 	// OpPrepare makes the Machine's vCPUs and memory, from MemoryLayers, for a later
-	// OpLoad that has Prepared set. Another replaces it.
+	// OpLoad that has Prepared set, and whose MemoryLayers start with these. Another replaces it.
 	OpPrepare Op = "prepare"
 	// OpLoad makes the Machine, and runs it unless Paused is set. It boots Kernel,
 	// with Stream on offer to the agent, or else restores Blob and MemoryLayers.

@@ -40,10 +40,12 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 	for i, d := range c.Disks {
 		disks = append(disks, blk.Config{Disk: blk.File(s.wrap(s.files[control.Disks][i])), Size: d.Size, ReadOnly: !d.Writable})
 	}
-	disks[0].Disk = &agentDisk{disks[0].Disk, s.machine, s.files[control.Disks][0]}
-	if err := s.stackRoot(&disks[1]); err != nil {
+	disks[0].Disk = &sharedDisk{disks[0].Disk, s.machine, layer.NewStack(s.files[control.Disks][0], disks[0].Size)}
+	root, err := s.stackRoot()
+	if err != nil {
 		return nil, err
 	}
+	disks[1].Disk, disks[1].Size = &sharedDisk{disks[1].Disk, s.machine, root}, root.Size
 	for i, config := range slices.Insert(disks, 2, blk.Config{Disk: s.disk, Size: c.Disk, BlockSize: layer.BlockSize}) {
 		config.BytesPerSecond, config.OpsPerSecond = c.DiskBytes, c.DiskOps
 		config.Held = func(held bool) {
@@ -70,40 +72,35 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 	return devices, nil
 }
 
-// agentDisk spares a boot the copying of the agent's program.
-type agentDisk struct {
+// sharedDisk is only ever read, and is mapped into the guest where it can be.
+type sharedDisk struct {
 	blk.Disk
 	machine *vmm.Machine
-	fd      int
+	stack   *layer.Stack
 }
 
-func (d *agentDisk) ReadAt(buffers [][]byte, offset int64) error {
-	return d.machine.ReadShared(buffers, d.fd, offset)
-}
-
-// stackRoot lays the root's deltas over it.
-func (s *server) stackRoot(root *blk.Config) (err error) {
-	if len(s.config.RootDeltas) == 0 {
-		return nil
-	}
-	stack := layer.NewStack(s.files[control.Disks][1], root.Size)
-	for i, length := range s.config.RootDeltas {
-		if stack, err = stack.With(s.files[control.RootDeltas][i], length); err != nil {
-			return err
+func (d *sharedDisk) ReadAt(buffers [][]byte, offset int64) error {
+	for i, b := range buffers {
+		for len(b) > 0 {
+			file, at, n := d.stack.Locate(offset, int64(len(b)))
+			if at == layer.Erased || !d.machine.Share(b[:n], file, at) {
+				return d.stack.Read(append([][]byte{b}, buffers[i+1:]...), offset)
+			}
+			b, offset = b[n:], offset+n
 		}
 	}
-	root.Disk, root.Size = &stackedRoot{root.Disk, stack}, stack.Size
 	return nil
 }
 
-// stackedRoot is only ever read.
-type stackedRoot struct {
-	blk.Disk
-	stack *layer.Stack
-}
-
-func (d *stackedRoot) ReadAt(buffers [][]byte, offset int64) error {
-	return d.stack.Read(buffers, offset)
+// stackRoot lays the root's deltas over it.
+func (s *server) stackRoot() (stack *layer.Stack, err error) {
+	stack = layer.NewStack(s.files[control.Disks][1], s.config.Disks[1].Size)
+	for i, length := range s.config.RootDeltas {
+		if stack, err = stack.With(s.files[control.RootDeltas][i], length); err != nil {
+			return nil, err
+		}
+	}
+	return stack, nil
 }
 
 // takeMarks follows each new top.

@@ -22,11 +22,23 @@ func (s *server) prepare(c *control.Machine, layers []int) (err error) {
 	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: c.CPUs, Memory: c.Memory, Model: c.Model}); err != nil {
 		return err
 	}
-	err = s.machine.MapLayers(layers...)
-	for pages := c.Prefault; err == nil && len(pages) >= 8; pages = pages[8:] {
+	s.mapped = 0
+	return s.mapLayers(c, layers)
+}
+
+// mapLayers maps those that the machine does not have yet.
+func (s *server) mapLayers(c *control.Machine, layers []int) error {
+	if len(layers) < s.mapped {
+		return errors.New("the machine was prepared with other layers")
+	}
+	if err := s.machine.MapLayers(layers[s.mapped:]...); err != nil {
+		return err
+	}
+	s.mapped = len(layers)
+	for pages := c.Prefault; len(pages) >= 8; pages = pages[8:] {
 		s.machine.Prefault(int64(binary.LittleEndian.Uint32(pages))*layer.BlockSize, int64(binary.LittleEndian.Uint32(pages[4:]))*layer.BlockSize)
 	}
-	return err
+	return nil
 }
 
 // rehearse restores and discards a machine, so that the real one finds the VMM's own
@@ -50,10 +62,12 @@ func (s *server) load(r *control.Message) error {
 	for _, role := range []control.Role{control.Disks, control.RootDeltas, control.MemoryLayers, control.DiskLayers, control.Top, control.Tap} {
 		s.files[role] = r.Files.Take(role)
 	}
-	if !r.Prepared || s.machine == nil {
-		if err := s.prepare(r.Machine, s.files[control.MemoryLayers]); err != nil {
-			return err
-		}
+	complete := s.prepare
+	if r.Prepared && s.machine != nil {
+		complete = s.mapLayers
+	}
+	if err := complete(r.Machine, s.files[control.MemoryLayers]); err != nil {
+		return err
 	}
 	devices, err := s.devices()
 	if err != nil {

@@ -30,14 +30,21 @@ type server struct {
 
 	loaded  bool
 	machine *vmm.Machine
+	mapped  int // how many layers it was made with
 	config  control.Machine
 	names   []string // of the devices
 	vsock   *vsock.Device
 	disk    *layer.Disk
 	marks   []int // the top's, if it has any
 	held    [vmm.MaxDevices]atomic.Bool
-	paused  bool
 	draft   *vmm.Draft
+	// settle does what the last snapshot left for later, or waits until that is done.
+	settle func()
+
+	// pausing is held to pause or resume the machine while settle may be under way.
+	pausing sync.Mutex
+	paused  bool
+
 	// files holds what the machine runs on, and wrapped keeps some of it open.
 	files   control.Files
 	wrapped []*os.File
@@ -54,7 +61,7 @@ func Run() error {
 	}
 	debug.SetGCPercent(50) // the heap is collected at 2 MiB, which a start stays under
 
-	s := &server{kvm: os.NewFile(control.KVMFD, "/dev/kvm"), door: -1}
+	s := &server{kvm: os.NewFile(control.KVMFD, "/dev/kvm"), door: -1, settle: func() {}}
 	for fd := control.ControlFD; ; {
 		conn := &control.Conn{File: os.NewFile(uintptr(fd), "control")}
 		s.conn.Store(conn)
@@ -132,18 +139,15 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		for _, stream := range r.Files.Take(control.Stream) {
 			err = s.vsock.Connect(protocol.AgentPort, stream)
 		}
-	case control.OpPause, control.OpResume:
-		s.setPaused(r.Op == control.OpPause)
-	case control.OpDraft:
-		s.draft, err = s.machine.DraftLayer(r.Files.One(control.MemoryOut), r.Files.One(control.Pagemap))
-	case control.OpSnapshot:
-		if !r.Prepared {
-			s.draft = nil
-		}
-		was := s.paused
+	case control.OpPause:
 		s.setPaused(true)
-		reply.Blob, err = s.snapshot(r.Files)
-		s.setPaused(was || r.Paused && err == nil)
+	case control.OpResume:
+		s.setPaused(false)
+		s.settleSoon()
+	case control.OpDraft:
+		err = s.copyMemory(r.Files)
+	case control.OpSnapshot:
+		reply.Blob, err = s.snapshot(r)
 	case control.OpConsole:
 		reply.Blob = s.machine.Console()
 	case control.OpDevices:
@@ -163,6 +167,8 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 }
 
 func (s *server) setPaused(paused bool) {
+	s.pausing.Lock()
+	defer s.pausing.Unlock()
 	s.paused = paused
 	if paused {
 		s.machine.Pause()

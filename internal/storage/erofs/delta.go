@@ -218,6 +218,7 @@ func (b *base) finish(f *os.File, size int64) error {
 		}
 		end += BlockSize
 	}
+	slices.SortFunc(b.erased, func(x, y layer.Extent) int { return cmp.Compare(x.Start, y.Start) })
 	for _, e := range layer.Union(b.erased, nil) {
 		pieces = append(pieces, layer.Piece{Extent: e, Offset: layer.Erased})
 	}

@@ -1,7 +1,7 @@
 package layer
 
 import (
-	"cmp"
+	"math"
 	"slices"
 )
 
@@ -20,14 +20,26 @@ func Append(list []Extent, e Extent) []Extent {
 }
 
 // Union returns what is in a or b.
-func Union(a, b []Extent) []Extent {
-	all := slices.Concat(a, b)
-	slices.SortFunc(all, func(x, y Extent) int { return cmp.Compare(x.Start, y.Start) })
-	joined := all[:0]
-	for _, e := range all {
-		joined = Append(joined, e)
+func Union(a, b []Extent) (either []Extent) {
+	for len(a) > 0 || len(b) > 0 {
+		if len(a) == 0 || len(b) > 0 && b[0].Start < a[0].Start {
+			a, b = b, a
+		}
+		either = Append(either, a[0])
+		a = a[1:]
 	}
-	return joined
+	return either
+}
+
+// Subtract returns what is in a and not in b.
+func Subtract(a, b []Extent) []Extent {
+	var gaps []Extent
+	var start int64
+	for _, e := range b {
+		gaps = append(gaps, Extent{start, e.Start})
+		start = e.End
+	}
+	return Intersect(a, append(gaps, Extent{start, math.MaxInt64}))
 }
 
 // Intersect returns what is in both a and b.

@@ -126,11 +126,12 @@ func TestExtentsBehaveAsSets(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		flags := rapid.SliceOfN(rapid.Bool(), modelBlocks, modelBlocks)
 		a, b := flags.Draw(t, "a"), flags.Draw(t, "b")
-		either, both := make([]bool, modelBlocks), make([]bool, modelBlocks)
+		either, both, onlyA := make([]bool, modelBlocks), make([]bool, modelBlocks), make([]bool, modelBlocks)
 		for i := range a {
-			either[i], both[i] = a[i] || b[i], a[i] && b[i]
+			either[i], both[i], onlyA[i] = a[i] || b[i], a[i] && b[i], a[i] && !b[i]
 		}
 		require.True(t, slices.Equal(modelExtents(either), Union(modelExtents(a), modelExtents(b))))
+		require.Equal(t, modelExtents(onlyA), Subtract(modelExtents(a), modelExtents(b)))
 		require.Equal(t, modelExtents(both), Intersect(modelExtents(a), modelExtents(b)))
 	})
 }

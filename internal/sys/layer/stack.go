@@ -119,9 +119,9 @@ func readPieces(fd int, table, count, size int64) ([]Piece, error) {
 	return pieces, nil
 }
 
-// locate says where the byte at offset is, or Erased, and for how many bytes up to most
+// Locate says where the byte at offset is, or Erased, and for how many bytes up to most
 // the rest follow it.
-func (s *Stack) locate(offset, most int64) (fd int, at, n int64) {
+func (s *Stack) Locate(offset, most int64) (fd int, at, n int64) {
 	for _, d := range slices.Backward(s.deltas) {
 		i := sort.Search(len(d.pieces), func(i int) bool { return d.pieces[i].End > offset })
 		if i == len(d.pieces) {
@@ -143,7 +143,7 @@ func (s *Stack) locate(offset, most int64) (fd int, at, n int64) {
 // Read fills bufs from offset. They must end within the disk.
 func (s *Stack) Read(bufs [][]byte, offset int64) error {
 	for rest := iov.All(bufs); rest.Len > 0; {
-		fd, at, n := s.locate(offset, int64(rest.Len))
+		fd, at, n := s.Locate(offset, int64(rest.Len))
 		var run iov.Range
 		run, rest = rest.Cut(int(n))
 		if at == Erased {
