@@ -31,7 +31,7 @@ type Spec struct {
 	// Set at most one of Image, RootFS and Snapshot.
 	Snapshot string `json:"snapshot,omitempty"`
 	// Cold boots a kernel, where the default is to restore the boot cache, which is
-	// made on first use. A sandbox with volumes always boots.
+	// made on first use.
 	Cold bool `json:"cold,omitempty"`
 
 	// CPUs is the number of vCPUs, from 1, the default, to 32.

@@ -21,7 +21,7 @@ type agent struct {
 	workload  *workload
 	processes *processes
 	identity  *identity
-	volumes   []protocol.Volume
+	volumes   volumes
 }
 
 // Main does the job that the program's name asks for. As the agent it returns only if it fails.
@@ -72,14 +72,14 @@ func boot(conn *protocol.Conn) (a *agent, listener *os.File, err error) {
 	if err := conn.Receive(&setup); err != nil {
 		return nil, nil, err
 	}
-	a = &agent{volumes: setup.Volumes}
+	a = &agent{}
 	if err := enterRoot(&setup); err != nil {
 		return nil, nil, err
 	}
 	if a.workload, err = newWorkload(); err != nil {
 		return nil, nil, err
 	}
-	if err := mountVolumes(setup.Volumes); err != nil {
+	if err := a.volumes.mount(setup.Volumes); err != nil {
 		return nil, nil, err
 	}
 	if err := setUpNetwork(setup.Network); err != nil {
@@ -140,7 +140,7 @@ func (a *agent) finish() error {
 	if err := a.workload.killAll(); err != nil {
 		return err
 	}
-	return freezeVolumes(a.volumes)
+	return a.volumes.freeze()
 }
 
 func usage() (*protocol.Usage, error) {

@@ -40,6 +40,9 @@ func (a *agent) freezeOrThaw(r *protocol.Request, order uint64) error {
 	if err := id.assume(r.Identity); err != nil {
 		return err
 	}
+	if err := a.volumes.mount(r.Volumes); err != nil {
+		return err
+	}
 	return a.workload.thaw()
 }
 

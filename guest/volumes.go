@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -12,7 +13,15 @@ import (
 
 func volumeDevice(index int) string { return fmt.Sprintf("/dev/vd%c", 'd'+index) }
 
-func mountVolumes(volumes []protocol.Volume) error {
+// volumes are those that are mounted, at boot or at the first thaw.
+type volumes struct {
+	mu      sync.Mutex
+	mounted []protocol.Volume
+}
+
+func (all *volumes) mount(volumes []protocol.Volume) error {
+	all.mu.Lock()
+	defer all.mu.Unlock()
 	for i, v := range volumes {
 		if err := os.MkdirAll(string(v.Path), 0o755); err != nil {
 			return err
@@ -28,16 +37,19 @@ func mountVolumes(volumes []protocol.Volume) error {
 		if err != nil {
 			return err
 		}
+		all.mounted = append(all.mounted, v)
 	}
 	return nil
 }
 
-// freezeVolumes writes everything out and marks each volume clean. Unlike an
+// freeze writes everything out and marks each volume clean. Unlike an
 // unmount, it works whatever else still holds the file system.
-func freezeVolumes(volumes []protocol.Volume) (err error) {
+func (all *volumes) freeze() (err error) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
 	const fiFreeze = 0xc0045877 // from linux/fs.h
 	unix.Sync()
-	for i, v := range volumes {
+	for i, v := range all.mounted {
 		var device, mounted unix.Stat_t
 		if v.ReadOnly || unix.Stat(volumeDevice(i), &device) != nil || unix.Stat(string(v.Path), &mounted) != nil || mounted.Dev != device.Rdev {
 			continue

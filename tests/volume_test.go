@@ -70,6 +70,22 @@ func TestVolumeHasOneWriterOrManyReaders(t *testing.T) {
 	assert.ErrorIs(t, engine.RemoveVolume("data"), bulkhead.ErrNotFound)
 }
 
+func TestVolumesOfOneSizeShareABootCacheThatHoldsNothingOfThem(t *testing.T) {
+	state := t.TempDir()
+	engine := open(t, bulkhead.Config{StateDir: state})
+	for _, name := range []string{"a", "b"} {
+		_, err := engine.CreateVolume(bulkhead.Volume{Name: name, Size: 32 * mib})
+		require.NoError(t, err)
+	}
+	for _, step := range [][2]string{{"a", ""}, {"b", ""}, {"a", "a"}} {
+		name := step[0]
+		box := create(t, engine, bulkhead.Spec{Volumes: []bulkhead.Mount{{Volume: name, Path: "/" + name}}})
+		assert.Equal(t, step[1], sh(t, box, "cd /"+name+"; touch mark; cat mark; echo "+name+" >mark"))
+		require.NoError(t, box.Close())
+	}
+	assert.Len(t, snapList(t, state, "templates"), 1)
+}
+
 func TestVolumeKeepsSyncedWritesThroughACrash(t *testing.T) {
 	engine := open(t, bulkhead.Config{StateDir: t.TempDir()})
 	_, err := engine.CreateVolume(bulkhead.Volume{Name: "data", Size: 32 * mib})

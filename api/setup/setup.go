@@ -47,8 +47,9 @@ type Config struct {
 	// FirstID and IDs give the range of user and group ids for jails, the gateway's among them. No account
 	// or file on the host should have one. The default is 65,536 from 1,900,000,000.
 	FirstID, IDs uint32
-	// Spares is how many empty jails are kept ready, from the first create on.
-	// The default is 2, the most is 256, and a negative number means none.
+	// Spares is how many empty jails are kept ready, from the first create on. Each further boot
+	// cache or template in use adds one, up to 7. The default is 2, the most is 256, and a negative
+	// number means none at all.
 	Spares int
 	// Timeout is how long a guest may leave any one request unanswered, its boot
 	// included. It bounds an S3 store's silence too, but not a command. The

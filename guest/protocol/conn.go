@@ -20,7 +20,7 @@ import (
 
 const (
 	// Version is the protocol's version, which the agent states when it boots.
-	Version = 3
+	Version = 4
 	// VersionSync is the first with OpSync.
 	VersionSync = 2
 	// VersionOptions is the first with [Options], OpPrepare, and marks in a watch.

@@ -82,7 +82,8 @@ type Op string
 // The requests.
 const (
 	// OpFreeze stops the workload, and holds back new processes, until OpThaw,
-	// which first takes on Identity if there is one, and then runs the hooks of a copy.
+	// which first takes on Identity if there is one, and then runs the hooks of a copy. From version 4
+	// it also mounts Volumes, in a guest that was booted with their disks blank.
 	OpFreeze Op = "freeze"
 	OpThaw   Op = "thaw"
 	// OpSync writes out every file system.
@@ -144,6 +145,7 @@ const (
 type Request struct {
 	Op       Op
 	Identity *Identity `json:",omitempty"`
+	Volumes  []Volume  `json:",omitempty"`
 
 	Command  *Command  `json:",omitempty"`
 	Process  uint64    `json:",omitempty"`

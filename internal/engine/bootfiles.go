@@ -23,6 +23,8 @@ type bootFiles struct {
 	rootVersion string
 	rootName    string
 	defaults    settings
+	// blanks, if set, stand in for the volumes of a guest that is booted for the boot cache.
+	blanks []blank
 }
 
 func (e *Engine) openBootFiles(ctx context.Context, spec *api.Spec, mayPull bool) (_ *bootFiles, err error) {

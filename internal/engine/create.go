@@ -3,10 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"time"
 
@@ -90,7 +87,7 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 	first.settings.Service = extras.Service.on(files.defaults)
 	box := e.newFromSpec(&spec, extras, shape, first)
 	admitted.cover(box)
-	if spec.Cold || len(spec.Volumes) > 0 {
+	if mustBoot(&spec) {
 		err = box.launch(ctx, first, files.unbooted(shape), files, "")
 	} else {
 		err = box.launchCached(ctx, first, files)
@@ -106,47 +103,6 @@ func (e *Engine) newFromSpec(spec *api.Spec, extras Extras, shape store.Shape, f
 	box.events = cmp.Or(newListener(spec.Events), box.events)
 	box.ledger.transient, box.ownAuthority = extras.Transient, extras.OwnAuthority
 	return box
-}
-
-// launchCached boots afresh, once, if what was cached is of no use here.
-func (s *Sandbox) launchCached(ctx context.Context, first status, files *bootFiles) error {
-	for retried := false; ; retried = true {
-		booted, key, err := s.engine.booted(ctx, s.shape, files)
-		if err != nil {
-			return err
-		}
-		err = s.launch(ctx, first, booted, nil, "")
-		booted.Release()
-		if retried || !errors.Is(err, api.ErrCPU) && !errors.Is(err, api.ErrCorrupt) {
-			return err
-		}
-		s.engine.bootCache.Discard(key)
-	}
-}
-
-// booted returns the boot cache's guest for these files, which the caller must release. Its
-// key covers all that went into it, so a change of any makes another.
-func (e *Engine) booted(ctx context.Context, shape store.Shape, files *bootFiles) (_ *store.Snapshot, key string, err error) {
-	cpu, err := e.host.CPU(&shape)
-	if err != nil {
-		return nil, "", err
-	}
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %t %s %s %s %s %s %s", shape.CPUs, shape.Memory, shape.Disk, shape.Network,
-		files.kernel.Foreign, files.agent.Foreign, files.rootVersion, modelOf(&shape), cpu, machine.KernelArguments))
-	key = hex.EncodeToString(sum[:16])
-	booted, err := e.bootCache.Get(ctx, key, func() (*store.Snapshot, error) {
-		var fresh status
-		if err := e.newSandbox(store.NewID(), shape, time.Time{}).start(ctx, &fresh, files.unbooted(shape), files, false); err != nil {
-			return nil, err
-		}
-		defer func() { _ = fresh.run.close() }() // the snapshot is whole by then
-		return bootcache.Capture(ctx, fresh.run.Machine)
-	})
-	if err != nil {
-		return nil, "", err
-	}
-	booted.AgentDisk, booted.RootDisk = files.agent.Retain(), files.root.Retain()
-	return booted, key, nil
 }
 
 // Warm does ahead of time what a Create of spec would otherwise wait for.
@@ -173,7 +129,7 @@ func (e *Engine) Warm(ctx context.Context, spec api.Spec) error {
 			return err
 		}
 		defer files.release()
-		if !spec.Cold && len(spec.Volumes) == 0 {
+		if !mustBoot(&spec) {
 			booted, _, err := e.booted(ctx, shapeOf(&spec, e.config.CPUModel), files)
 			if err != nil {
 				return err

@@ -54,15 +54,13 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 			return err
 		}
 	}
-	for i := range own.Shape.Volumes {
-		mount := &own.Shape.Volumes[i]
-		disk, size, err := e.store.OpenVolume(mount, s.id)
-		if err != nil {
-			return storeError("volume", err)
-		}
-		r.holdVolume(e.store, heldVolume{*mount, disk}, &cleanup)
-		options.Volumes = append(options.Volumes, machine.Volume{File: disk, Size: size})
-		options.Setup.Volumes = append(options.Setup.Volumes, protocol.Volume{Path: mount.Path, ReadOnly: mount.ReadOnly})
+	if files != nil && files.blanks != nil {
+		err = e.addBlanks(options, files.blanks, &cleanup)
+	} else {
+		err = s.addVolumes(r, options, &cleanup)
+	}
+	if err != nil {
+		return err
 	}
 	if own.Shape.Network {
 		network := egress.Options{Saved: from.Network}
@@ -88,6 +86,25 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 	}
 	cleanup.Close(r.Machine)
 	next.state, next.run, next.cause, next.generation = api.Running, r, nil, ""
+	return nil
+}
+
+func (s *Sandbox) addVolumes(r *run, options *machine.Options, cleanup *undo.Stack) error {
+	home, from := s.engine.store, options.From
+	// Any other guest that is restored has mounted them already.
+	mounts := from.State == nil || from.Sandbox == ""
+	for i := range from.Shape.Volumes {
+		mount := &from.Shape.Volumes[i]
+		disk, size, err := home.OpenVolume(mount, s.id)
+		if err != nil {
+			return storeError("volume", err)
+		}
+		r.holdVolume(home, heldVolume{*mount, disk}, cleanup)
+		options.Volumes = append(options.Volumes, machine.Volume{File: disk, Size: size})
+		if mounts {
+			options.Setup.Volumes = append(options.Setup.Volumes, protocol.Volume{Path: mount.Path, ReadOnly: mount.ReadOnly})
+		}
+	}
 	return nil
 }
 

@@ -16,8 +16,8 @@ import (
 // newWarmRig has one spare, which has prepared for the snapshot "warm".
 func newWarmRig(t *testing.T) (_ *rig, spare *fake.VMM) {
 	r := newRig(t, func(c *setup.Config) { c.Spares = 1 })
-	box := r.create()
-	for _, name := range []string{"warm", "other"} {
+	box := r.create(func(s *api.Spec) { s.Cold = true })
+	for _, name := range []string{"earlier", "warm", "later"} {
 		_, err := box.Snapshot(t.Context(), api.SnapshotOptions{Name: name})
 		require.NoError(t, err)
 	}
@@ -33,24 +33,41 @@ func newWarmRig(t *testing.T) (_ *rig, spare *fake.VMM) {
 	return r, r.host.VMMs()[0]
 }
 
-func TestASpareThatHasMappedASnapshotServesOnlyThat(t *testing.T) {
-	for name, spec := range map[string]api.Spec{"warm": {Snapshot: "warm"}, "other": {Snapshot: "other"}, "fresh": fake.Spec()} {
+func TestASpareThatHasMappedASnapshotServesOnlyGuestsThatHaveIt(t *testing.T) {
+	for name, served := range map[string]bool{"warm": true, "later": true, "earlier": false, "": false} {
 		t.Run(name, func(t *testing.T) {
 			r, spare := newWarmRig(t)
-			box := r.create(func(s *api.Spec) { *s = spec })
-			assert.Equal(t, name == "warm", r.vmmOf(box) == spare)
+			box := r.create(func(s *api.Spec) {
+				if name != "" {
+					*s = api.Spec{Snapshot: name}
+				}
+			})
+			assert.Equal(t, served, r.vmmOf(box) == spare)
 		})
 	}
 }
 
-func TestNoSpareKeepsASnapshotThatIsRemovedOrNoLongerExpected(t *testing.T) {
-	for _, change := range []func(*rig) error{
-		func(r *rig) error { return r.RemoveSnapshot("warm") },
-		func(r *rig) error { return r.Warm(t.Context(), fake.Spec()) },
-	} {
-		r, spare := newWarmRig(t)
-		require.NoError(t, change(r))
-		assert.False(t, slices.Contains(r.host.VMMs(), spare))
-		assert.Len(t, r.host.VMMs(), 1)
+func TestNoSpareKeepsASnapshotThatIsRemoved(t *testing.T) {
+	r, spare := newWarmRig(t)
+	require.NoError(t, r.RemoveSnapshot("warm"))
+	assert.False(t, slices.Contains(r.host.VMMs(), spare))
+	assert.Len(t, r.host.VMMs(), 1)
+}
+
+func TestEachOfTheLastEightGuestsHasASpare(t *testing.T) {
+	r, spare := newWarmRig(t)
+	warm := func(i int) {
+		spec := fake.Spec()
+		spec.Memory = int64(128+i) << 20
+		require.NoError(t, r.Warm(t.Context(), spec))
 	}
+	for i := range 7 {
+		warm(i)
+	}
+	assert.True(t, slices.Contains(r.host.VMMs(), spare))
+	assert.Len(t, r.host.VMMs(), 8)
+
+	warm(7)
+	assert.False(t, slices.Contains(r.host.VMMs(), spare))
+	assert.Len(t, r.host.VMMs(), 8)
 }

@@ -204,8 +204,8 @@ func (m *Machine) freeze(ctx context.Context) error {
 	return err
 }
 
-func (m *Machine) thaw(ctx context.Context, renew bool) error {
-	request := &protocol.Request{Op: protocol.OpThaw}
+func (m *Machine) thaw(ctx context.Context, renew bool, mount ...protocol.Volume) error {
+	request := &protocol.Request{Op: protocol.OpThaw, Volumes: mount}
 	if renew {
 		request.Identity = m.identity()
 	}

@@ -1,9 +1,9 @@
 package machine
 
 import (
-	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -14,17 +14,22 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
-// maxFavoured bounds the snapshots that a host keeps hints for.
-const maxFavoured = 1024
+const (
+	// maxFavoured bounds the snapshots that a host keeps hints for.
+	maxFavoured = 1024
+	// maxGuesses is how many of the guests that were started last have a spare of their own.
+	maxGuesses = 8
+)
 
 // guess is the memory that a spare will probably be given. A boot cache holds nothing of any
 // user's, so a wrong guess costs only the time to map another. A spare that has mapped a
-// snapshot serves no other guest.
+// snapshot serves only guests that have all of its layers.
 type guess struct {
 	layers   []*store.File
 	snapshot snapshotID // zero for a boot cache
 	machine  control.Machine
 	limits   helper.Limits
+	dropped  atomic.Bool // it is no longer expected
 }
 
 // snapshotID tells snapshots apart well enough for a hint. Only their files decide what fits.
@@ -44,7 +49,23 @@ func (g *guess) maps(layers []*store.File) bool {
 	return g != nil && slices.EqualFunc(g.layers, layers, isSameFile)
 }
 
-func (g *guess) fits(o *Options) bool { return g.maps(o.From.Memory) }
+// fits holds for a fork or a snapshot of such a guest too, which only adds layers.
+func (g *guess) fits(o *Options) bool {
+	return g != nil && len(g.layers) <= len(o.From.Memory) && g.maps(o.From.Memory[:len(g.layers)])
+}
+
+// rank says how well a spare that has prepared for g suits o. It is negative if it must not serve.
+func (g *guess) rank(o *Options) int {
+	switch {
+	case g == nil:
+		return 1
+	case g.fits(o):
+		return 1 + len(g.layers)
+	case g.isPrivate():
+		return -1
+	}
+	return 0
+}
 
 func (g *guess) isPrivate() bool { return g != nil && g.snapshot != snapshotID{} }
 
@@ -55,12 +76,11 @@ func isSameFile(a, b *store.File) bool {
 }
 
 // retain returns another hold on g.
-func (g guess) retain() *guess {
-	g.layers = slices.Clone(g.layers)
+func (g *guess) retain() *guess {
 	for _, f := range g.layers {
 		f.Retain()
 	}
-	return &g
+	return g
 }
 
 func (g *guess) release() {
@@ -72,9 +92,10 @@ func (g *guess) release() {
 	}
 }
 
+// expectation's lock comes before the pool's.
 type expectation struct {
-	mu    sync.Mutex
-	guess *guess
+	mu      sync.Mutex
+	guesses []*guess // the latest first
 	// favoured has the Prefault of each snapshot that spares may prepare for.
 	favoured map[snapshotID][]byte
 }
@@ -104,10 +125,7 @@ func (h *Host) Forget(m *store.Manifest) error {
 	x.mu.Lock()
 	_, favoured := x.favoured[id]
 	delete(x.favoured, id)
-	if x.guess.isPrivate() && x.guess.snapshot == id {
-		x.guess.release()
-		x.guess = nil
-	}
+	h.dropGuessesLocked(func(g *guess) bool { return g.isPrivate() && g.snapshot == id })
 	x.mu.Unlock()
 	if !favoured {
 		return nil
@@ -127,33 +145,65 @@ func (h *Host) Expect(o *Options) {
 	if isBootCache := id == (snapshotID{}) && o.Prefault != nil; !isBootCache && !favoured {
 		return
 	}
-	x.guess.release()
+	if i := slices.IndexFunc(x.guesses, func(g *guess) bool { return g.maps(o.From.Memory) }); i >= 0 {
+		known := x.guesses[i]
+		x.guesses = slices.Insert(slices.Delete(x.guesses, i, i+1), 0, known)
+		return
+	}
+
 	shape := &o.From.Shape
-	x.guess = guess{
-		layers: o.From.Memory, snapshot: id, limits: h.groupLimits(shape, api.Limits{}, 0, 0),
+	latest := &guess{
+		layers: slices.Clone(o.From.Memory), snapshot: id, limits: h.groupLimits(shape, api.Limits{}, 0, 0),
 		machine: control.Machine{CPUs: shape.CPUs, Model: vmm.Model(shape.CPUModel), Memory: shape.Memory, Prefault: o.Prefault},
-	}.retain()
+	}
+	x.guesses = slices.Insert(x.guesses, 0, latest.retain())
+	var oldest *guess
+	if len(x.guesses) > maxGuesses {
+		oldest = x.guesses[maxGuesses]
+		h.discarding.Go(func() { _ = h.dropUnexpected() }) // they never had a guest
+	}
+	h.dropGuessesLocked(func(g *guess) bool { return g == oldest })
 }
 
-var errSpent = errors.New("the spare has mapped a snapshot that is no longer expected")
+// dropGuessesLocked also sizes the pool: one spare for each guess, and the rest for the latest.
+func (h *Host) dropGuessesLocked(match func(*guess) bool) {
+	x := &h.expected
+	x.guesses = slices.DeleteFunc(x.guesses, func(g *guess) bool {
+		if !match(g) {
+			return false
+		}
+		g.dropped.Store(true)
+		g.release()
+		return true
+	})
+	h.spares.Want(h.Spares + max(len(x.guesses)-1, 0))
+}
 
-// prepare returns once a spare's VMM is waiting, with the expected machine made.
-func (h *Host) prepare(j *jail) error {
-	request := &control.Message{Op: control.OpPing, Machine: &control.Machine{}}
-	h.expected.mu.Lock()
-	switch g := h.expected.guess; {
-	case g != nil && j.prepared.maps(g.layers):
-	case j.prepared.isPrivate():
-		h.expected.mu.Unlock()
-		return errSpent
-	case g != nil:
-		j.prepared.release()
-		j.prepared = g.retain()
-		request.Op, request.Files = control.OpPrepare, control.Files{control.MemoryLayers: descriptors(g.layers)}
-		request.Machine = &j.prepared.machine
+// dropUnexpected ends the spares whose guess has been dropped, which hold its files.
+func (h *Host) dropUnexpected() error {
+	return h.spares.Drop(func(j *jail) bool { return j.prepared != nil && j.prepared.dropped.Load() })
+}
+
+// nextGuess returns a hold on what a spare should prepare for, if anything.
+func (h *Host) nextGuess() *guess {
+	x := &h.expected
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if len(x.guesses) == 0 {
+		return nil
 	}
-	h.expected.mu.Unlock()
-	if j.prepared != nil {
+	lacking := slices.IndexFunc(x.guesses, func(g *guess) bool {
+		return !h.spares.Has(func(j *jail) bool { return j.prepared == g })
+	})
+	return x.guesses[max(lacking, 0)].retain()
+}
+
+// prepare returns once a blank spare's VMM is waiting, with an expected machine made.
+func (h *Host) prepare(j *jail) error {
+	request := &control.Message{Op: control.OpPing}
+	if j.prepared = h.nextGuess(); j.prepared != nil {
+		request.Op, request.Machine = control.OpPrepare, &j.prepared.machine
+		request.Files = control.Files{control.MemoryLayers: descriptors(j.prepared.layers)}
 		if err := j.setLimits(j.prepared.limits, 0); err != nil {
 			return err
 		}

@@ -40,7 +40,7 @@ type Host struct {
 	spares     *spares.Pool[*jail]
 	leaked     atomic.Bool
 	expected   expectation
-	discarding sync.WaitGroup // spares that were taken, and of no use
+	discarding sync.WaitGroup // spares that are of no more use
 }
 
 // NewHost readies the host. It starts no spare until a machine has been started.
@@ -72,10 +72,10 @@ func (h *Host) CPU(shape *store.Shape) (identity string, err error) {
 
 // FillSpares returns once every spare jail is ready, and prepared as Expect says.
 func (h *Host) FillSpares() error {
-	err := errSpent
-	for errors.Is(err, errSpent) {
-		err = h.spares.Each(h.prepare) // which closes the one that fails
+	if err := h.dropUnexpected(); err != nil {
+		return err
 	}
+	err := h.spares.Amend(func(j *jail) bool { return j.prepared == nil }, h.prepare)
 	return errors.Join(err, h.spares.Fill())
 }
 
@@ -84,6 +84,8 @@ func (h *Host) FillSpares() error {
 func (h *Host) Close() (clean bool, err error) {
 	err = h.spares.Close()
 	h.discarding.Wait()
-	h.expected.guess.release()
+	for _, g := range h.expected.guesses {
+		g.release()
+	}
 	return !h.leaked.Load(), err
 }

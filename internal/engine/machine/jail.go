@@ -60,20 +60,14 @@ func (h *Host) newSpare() (*jail, error) {
 // takeJail returns a spare that may serve o, or else a new jail that has those limits.
 func (h *Host) takeJail(limits helper.Limits, o *Options) (*jail, error) {
 	for {
-		j, ok := h.spares.Take()
+		j, ok := h.spares.TakeBest(func(j *jail) int { return j.prepared.rank(o) })
 		if !ok {
 			return h.newJail(limits)
 		}
-		if j.Err() != nil {
-			_ = j.Close() // it never had a guest
-			continue
+		if j.Err() == nil {
+			return j, nil
 		}
-		if j.prepared.isPrivate() && !j.prepared.fits(o) {
-			// It has had another user's memory. Its end takes longer than a new one's start.
-			h.discarding.Go(func() { _ = j.Close() })
-			return h.newJail(limits)
-		}
-		return j, nil
+		_ = j.Close() // it never had a guest
 	}
 }
 

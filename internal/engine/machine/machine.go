@@ -39,7 +39,8 @@ const KernelArguments = "quiet root=/dev/vda rootfstype=erofs ro init=/init rand
 // Options says how to start a machine. The caller keeps all the files.
 type Options struct {
 	// From is restored if it has a State. Otherwise it has a Shape, the first two
-	// disks and perhaps a used third, and Kernel is booted with Setup.
+	// disks and perhaps a used third, and Kernel is booted with Setup. A guest that is
+	// restored, and not Paused, mounts Setup's volumes.
 	From   *store.Snapshot
 	Kernel *store.File
 	Setup  protocol.Setup
@@ -148,7 +149,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 	if err != nil || o.Paused {
 		return m, err
 	}
-	return m, m.thaw(ctx, true)
+	return m, m.thaw(ctx, true, o.Setup.Volumes...)
 }
 
 func (m *Machine) loadRequest(o *Options) *control.Message {
@@ -161,8 +162,12 @@ func (m *Machine) loadRequest(o *Options) *control.Message {
 		NetworkBytes: o.Limits.NetworkBytes, NetworkPackets: o.Limits.NetworkPackets,
 	}
 	r.Prepared = m.prepared.fits(o)
-	if r.Prepared {
+	switch {
+	case r.Prepared && len(m.prepared.layers) == len(from.Memory):
 		r.Machine.Prefault = nil
+	case r.Prepared && o.Prefault == nil:
+		// The new layers replace the pages that the spare has ready, and a descendant writes much the same.
+		r.Machine.Prefault = m.prepared.machine.Prefault
 	}
 	r.Files = control.Files{
 		control.Disks:        {from.AgentDisk.FD(), from.RootDisk.FD()},

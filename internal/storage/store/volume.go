@@ -60,6 +60,16 @@ func (s *Store) volume(name string) (*Volume, error) {
 	return v, nil
 }
 
+// VolumeSize returns the size of a volume's disk.
+func (s *Store) VolumeSize(name string) (int64, error) {
+	defer s.User().Act()()
+	v, err := s.volume(name)
+	if err != nil {
+		return 0, err
+	}
+	return v.Size, nil
+}
+
 // Volumes lists the volumes by name. If some cannot be read, it returns the others too.
 func (s *Store) Volumes() (volumes []*Volume, err error) {
 	defer s.User().Act()()

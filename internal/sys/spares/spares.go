@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 )
@@ -15,12 +16,12 @@ const refillDelay = 50 * time.Millisecond
 
 // Pool keeps a few of something slow to make. Each is used once.
 type Pool[T io.Closer] struct {
-	want    int
 	make    func() (T, error)
 	log     *slog.Logger
 	filling sync.Mutex
 
 	mu     sync.Mutex
+	want   int
 	ready  []T
 	timer  *time.Timer // while a refill is due
 	closed bool
@@ -31,18 +32,58 @@ func New[T io.Closer](want int, make func() (T, error), log *slog.Logger) *Pool[
 	return &Pool[T]{want: want, make: make, log: log}
 }
 
+// Want sets how many to keep, from the next refill on.
+func (s *Pool[T]) Want(want int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.want = want
+}
+
 // Take returns a spare, if one is ready.
-func (s *Pool[T]) Take() (spare T, ok bool) {
+func (s *Pool[T]) Take() (spare T, ok bool) { return s.TakeBest(func(T) int { return 0 }) }
+
+// TakeBest returns the oldest spare of the highest rank, unless that is negative.
+func (s *Pool[T]) TakeBest(rank func(T) int) (spare T, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.want > 0 && s.timer == nil && !s.closed {
 		s.timer = time.AfterFunc(refillDelay, s.refill)
 	}
-	if len(s.ready) == 0 {
+	best, highest := -1, -1
+	for i, candidate := range s.ready {
+		if r := rank(candidate); r > highest {
+			best, highest = i, r
+		}
+	}
+	if best < 0 {
 		return spare, false
 	}
-	spare, s.ready = s.ready[0], s.ready[1:]
+	spare = s.ready[best]
+	s.ready = slices.Delete(s.ready, best, best+1)
 	return spare, true
+}
+
+// Has reports whether a spare that is ready matches.
+func (s *Pool[T]) Has(match func(T) bool) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.ready, match)
+}
+
+// Drop closes the spares that match, once any that is being made is ready.
+func (s *Pool[T]) Drop(match func(T) bool) (err error) {
+	s.filling.Lock()
+	defer s.filling.Unlock()
+	rank := func(spare T) int {
+		if match(spare) {
+			return 0
+		}
+		return -1
+	}
+	for spare, ok := s.TakeBest(rank); ok; spare, ok = s.TakeBest(rank) {
+		err = errors.Join(err, spare.Close())
+	}
+	return err
 }
 
 func (s *Pool[T]) refill() {
@@ -70,16 +111,20 @@ func (s *Pool[T]) Fill() error {
 	return nil
 }
 
-// Each calls f on the spares in turn, each of which is not ready meanwhile. One
+// Amend calls f in turn on the spares that match, each of which is not ready meanwhile. One
 // for which it fails is closed.
-func (s *Pool[T]) Each(f func(T) error) error {
+func (s *Pool[T]) Amend(match func(T) bool, f func(T) error) error {
 	s.filling.Lock()
 	defer s.filling.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for n := len(s.ready); n > 0 && len(s.ready) > 0; n-- {
-		spare := s.ready[0]
-		s.ready = s.ready[1:]
+	for range len(s.ready) {
+		i := slices.IndexFunc(s.ready, match)
+		if i < 0 {
+			break
+		}
+		spare := s.ready[i]
+		s.ready = slices.Delete(s.ready, i, i+1)
 		s.mu.Unlock()
 		err := f(spare)
 		s.mu.Lock()
@@ -99,16 +144,11 @@ func (s *Pool[T]) stopTimer() {
 }
 
 // Close closes those that are ready, and makes no more.
-func (s *Pool[T]) Close() (err error) {
+func (s *Pool[T]) Close() error {
 	s.mu.Lock()
 	s.closed = true
 	s.stopTimer()
 	s.mu.Unlock()
 
-	s.filling.Lock()
-	defer s.filling.Unlock()
-	for spare, ok := s.Take(); ok; spare, ok = s.Take() {
-		err = errors.Join(err, spare.Close())
-	}
-	return err
+	return s.Drop(func(T) bool { return true })
 }
