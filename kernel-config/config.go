@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 )
 
 //go:embed x86_64.config
@@ -21,8 +22,8 @@ var sharedText []byte
 type settings map[string]string
 
 var (
-	setLine   = regexp.MustCompile(`^(CONFIG_\w+)=(.+)$`)
-	unsetLine = regexp.MustCompile(`^# (CONFIG_\w+) is not set$`)
+	setLine   = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^(CONFIG_\w+)=(.+)$`) })
+	unsetLine = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^# (CONFIG_\w+) is not set$`) })
 )
 
 // parseSettings reads the format of a .config file.
@@ -30,9 +31,9 @@ func parseSettings(text string) (settings, error) {
 	s := settings{}
 	for i, line := range strings.Split(text, "\n") {
 		line = strings.TrimSpace(line)
-		if m := setLine.FindStringSubmatch(line); m != nil {
+		if m := setLine().FindStringSubmatch(line); m != nil {
 			s[m[1]] = m[2]
-		} else if m := unsetLine.FindStringSubmatch(line); m != nil {
+		} else if m := unsetLine().FindStringSubmatch(line); m != nil {
 			s[m[1]] = "n"
 		} else if line != "" && line[0] != '#' {
 			return nil, fmt.Errorf("line %d of the configuration is not an option: %.80q", i+1, line)

@@ -68,7 +68,7 @@ func identify(f *os.File) (decompressor string, err error) {
 	return "", nil
 }
 
-var sourceName = regexp.MustCompile(`^linux-source-((\d+)\.(\d+))[.\d]*\.tar(\.\w+)?$`)
+var sourceName = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^linux-source-((\d+)\.(\d+))[.\d]*\.tar(\.\w+)?$`) })
 
 // findSource picks the preferred release, or else the newest.
 func findSource(dir string) (string, error) {
@@ -76,7 +76,7 @@ func findSource(dir string) (string, error) {
 	var best string
 	var bestMajor, bestMinor int
 	for _, entry := range entries {
-		m := sourceName.FindStringSubmatch(entry.Name())
+		m := sourceName().FindStringSubmatch(entry.Name())
 		if m == nil {
 			continue
 		}

@@ -19,12 +19,14 @@ program_disk() {
 	make_disk "$tree" "$name"
 }
 
+# small_pages PACKAGE prints the flag that keeps huge pages out of its heap, since each takes
+# milliseconds to clear. A go:debug line cannot set this.
+small_pages() { echo "-X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' "$1"),disablethp=1"; }
+
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
-compile bin/ "-X main.version=$version -E main.start" ./cmd/bulkhead
+compile bin/ "-X main.version=$version -E main.start $(small_pages ./cmd/bulkhead)" ./cmd/bulkhead
 compile bin/ '-s -w' ./cmd/bulkhead-{builder,dockerfile,emulate,guest,helper,image} ./bench/internal/load ./verify/internal/probe
-# A go:debug line cannot set disablethp.
-compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-vmm),disablethp=1" ./cmd/bulkhead-vmm
-compile bin/ "-s -w -X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' ./cmd/bulkhead-gateway),disablethp=1" ./cmd/bulkhead-gateway
+for program in ./cmd/bulkhead-{vmm,gateway}; do compile bin/ "-s -w $(small_pages "$program")" "$program"; done
 compile bin/ '-s -w -E main.start' ./bench/internal/echo
 
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
