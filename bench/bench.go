@@ -22,6 +22,7 @@ const (
 	maxSamples = 10_000
 	maxRetries = 1000
 	maxCrowd   = 10_000
+	maxHeap    = 64 << 10
 )
 
 // Options says what to measure.
@@ -36,6 +37,8 @@ type Options struct {
 	// Crowd is how many sandboxes the group "density" keeps alive, from 10 to
 	// 10,000. The default is 200.
 	Crowd int
+	// Heap is how many MiB the guest of the group "stall" writes to, up to 65,536. The default is 128.
+	Heap int
 	// Retries is how often a group that fails may start again, up to 1,000. It keeps
 	// the samples that it has, and the report notes each failure.
 	Retries int
@@ -46,6 +49,10 @@ type Options struct {
 	// Python is a root disk, or else an image, that has python3. Without one the group
 	// "python" is left out.
 	Python string
+	// Node is the same for node, and the group "node".
+	Node string
+	// Program is the bulkhead command and its flags. Without it the group "process" is left out.
+	Program []string
 	// Interpreter names a template of the code interpreter, in Config.StateDir itself. Without
 	// one the group "interpreter" is left out.
 	Interpreter string
@@ -64,10 +71,15 @@ type group struct {
 var groups = []group{
 	{"boot", measureBoot},
 	{"create", measureCreate},
+	{"templates", measureTemplates},
+	{"disk", measureDisk},
+	{"process", measureProcess},
 	{"command", measureCommand},
 	{"python", measurePython},
+	{"node", measureNode},
 	{"interpreter", measureInterpreter},
 	{"fork", measureFork},
+	{"stall", measureStall},
 	{"snapshot", measureSnapshot},
 	{"rate", measureRate},
 	{"memory", measureMemory},
@@ -88,6 +100,7 @@ func Groups() (names []string) {
 
 func (o *Options) settle() error {
 	o.Samples, o.Crowd, o.Progress = cmp.Or(o.Samples, 10), cmp.Or(o.Crowd, 200), cmp.Or(o.Progress, io.Discard)
+	o.Heap = cmp.Or(o.Heap, 128)
 	o.Config.Timeout = cmp.Or(o.Config.Timeout, time.Minute)
 	if o.Config.AssetsDir == "" {
 		o.Config.AssetsDir = bulkhead.DefaultAssetsDir()
@@ -97,6 +110,8 @@ func (o *Options) settle() error {
 		return fmt.Errorf("%d samples: take 1 to %d", o.Samples, maxSamples)
 	case o.Crowd < fewCopies || o.Crowd > maxCrowd:
 		return fmt.Errorf("a crowd of %d: use %d to %d", o.Crowd, fewCopies, maxCrowd)
+	case o.Heap < 1 || o.Heap > maxHeap:
+		return fmt.Errorf("a heap of %d MiB: use 1 to %d", o.Heap, maxHeap)
 	case o.Retries < 0 || o.Retries > maxRetries:
 		return fmt.Errorf("%d retries: allow 0 to %d", o.Retries, maxRetries)
 	case o.Only != nil && !slices.ContainsFunc(Groups(), o.Only.MatchString):

@@ -46,7 +46,7 @@ func measureMemory(s *session) error {
 		return err
 	}
 	for _, vmm := range s.vmms {
-		saved, err := s.peerSnapshot(vmm)
+		saved, err := s.peerSnapshot(vmm, peer.Shape{})
 		if err != nil {
 			return err
 		}

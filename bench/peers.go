@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,7 +64,7 @@ func findProgram(path string) (string, error) {
 }
 
 func (s *session) stage(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error) {
-	shape.Assets, shape.Memory, shape.Disk = filepath.Join(s.options.Config.StateDir, "peers"), guestMiB*mib, diskSize
+	shape.Assets, shape.Memory, shape.Disk = filepath.Join(s.options.Config.StateDir, "peers"), cmp.Or(shape.Memory, guestMiB*mib), diskSize
 	if err := peer.CopyAssets(s.options.Config.AssetsDir, shape.Assets); err != nil && !errors.Is(err, os.ErrExist) {
 		return nil, err
 	}
@@ -81,17 +82,25 @@ func (s *session) startPeer(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error)
 	if err := g.Start(s.ctx); err != nil {
 		return nil, err
 	}
-	_, err = greet(s.ctx, agent(g.Dial), echo)
+	_, err = greet(s.ctx, agent(g.Dial), echoIn(shape))
 	return g, err
 }
 
+func echoIn(shape peer.Shape) []string {
+	if shape.Root == "" {
+		return echo
+	}
+	return []string{"echo", greeting}
+}
+
 // peerSnapshot saves a guest that has run two commands, as Bulkhead's boot cache has.
-func (s *session) peerSnapshot(vmm peer.VMM) (*peer.Guest, error) {
-	g, err := s.startPeer(vmm, peer.Shape{ToSave: true})
+func (s *session) peerSnapshot(vmm peer.VMM, shape peer.Shape) (*peer.Guest, error) {
+	shape.ToSave = true
+	g, err := s.startPeer(vmm, shape)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := greet(s.ctx, agent(g.Dial), echo); err != nil {
+	if _, err := greet(s.ctx, agent(g.Dial), echoIn(shape)); err != nil {
 		return nil, err
 	}
 	return g, g.Save(s.ctx)

@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -177,7 +178,7 @@ func (r *Report) Pool(from io.Reader) error {
 
 const maxSeries = 1000
 
-var plainName = regexp.MustCompile(`^[A-Za-z][\w/=.-]{0,199}$`)
+var plainName = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z][\w/=.-]{0,199}$`) })
 
 func (r *Report) check() error {
 	switch {
@@ -190,8 +191,8 @@ func (r *Report) check() error {
 	}
 	for _, x := range r.Results {
 		all := slices.Concat([]Series{x.Series}, x.Phases, x.Counts)
-		bad := func(s Series) bool { return !plainName.MatchString(s.Name) || len(s.Samples) == 0 }
-		if len(all) > maxSeries || slices.ContainsFunc(all, bad) || !plainName.MatchString(x.Unit) {
+		bad := func(s Series) bool { return !plainName().MatchString(s.Name) || len(s.Samples) == 0 }
+		if len(all) > maxSeries || slices.ContainsFunc(all, bad) || !plainName().MatchString(x.Unit) {
 			return fmt.Errorf("the result %.100q has a bad name, a bad unit, no samples or too many parts", x.Name)
 		}
 	}

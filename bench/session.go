@@ -71,6 +71,13 @@ func (s *session) open(spares bool, upstream bulkhead.Upstream) (*bulkhead.Engin
 	return s.openWith(config)
 }
 
+// defaults is the engine's settings with its own number of spares.
+func (s *session) defaults() bulkhead.Config {
+	config := s.options.Config
+	config.Spares = 0
+	return config
+}
+
 func (s *session) openWith(config bulkhead.Config) (*bulkhead.Engine, error) {
 	engine, err := bulkhead.Open(config)
 	if err == nil {
@@ -87,6 +94,9 @@ const (
 	guestMiB = 128
 	diskSize = 4 << 30
 )
+
+// refillTime is long enough for an idle engine to replace a spare.
+const refillTime = 200 * time.Millisecond
 
 // spec is a guest of one vCPU whose root has /echo and /load.
 func (s *session) spec(memory int64) bulkhead.Spec {
@@ -116,11 +126,16 @@ type trial struct {
 
 // sample takes turns among trials, so that drift reaches all alike. The first
 // round fills caches and is not counted.
-func (s *session) sample(trials ...trial) error {
+func (s *session) sample(trials ...trial) error { return s.sampleFrom(0, trials) }
+
+// sampleAll counts the first round too, for trials that are long and warm themselves.
+func (s *session) sampleAll(trials ...trial) error { return s.sampleFrom(1, trials) }
+
+func (s *session) sampleFrom(firstRound int, trials []trial) error {
 	enough := func(t trial) bool { return len(s.report.find(t.name).Samples) >= s.options.Samples }
 	defer s.alive()
 	longest := make([]time.Duration, len(trials))
-	for round := 0; slices.ContainsFunc(trials, func(t trial) bool { return !enough(t) }); round++ {
+	for round := firstRound; slices.ContainsFunc(trials, func(t trial) bool { return !enough(t) }); round++ {
 		for i, t := range trials {
 			// What the last sample left to the kernel must not land in this one.
 			time.Sleep(30 * time.Millisecond)

@@ -9,8 +9,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/bench/internal/peer"
 )
@@ -22,20 +20,24 @@ func (s *session) create(name string, engine *bulkhead.Engine, spec bulkhead.Spe
 			return err
 		}
 		time.Sleep(10 * time.Millisecond) // for a new spare to fall idle
-		ctx := m.start()
-		box, err := engine.Create(ctx, spec)
-		if err != nil {
-			return err
-		}
-		at, err := greet(ctx, sandbox{box}, command)
-		m.stop("command", at)
 		// The next spare must not be made during another trial.
-		return cmp.Or(err, box.Close(), engine.Warm(s.ctx, spec))
+		return cmp.Or(m.create(engine, spec, command), engine.Warm(s.ctx, spec))
 	}}
 }
 
-// launch is a trial from the start of a peer's process to the first output of echo.
-func (s *session) launch(group string, vmm peer.VMM, shape peer.Shape) trial {
+func (m *sample) create(engine *bulkhead.Engine, spec bulkhead.Spec, command []string) error {
+	ctx := m.start()
+	box, err := engine.Create(ctx, spec)
+	if err != nil {
+		return err
+	}
+	at, err := greet(ctx, sandbox{box}, command)
+	m.stop("command", at)
+	return errors.Join(err, box.Close())
+}
+
+// launch is a trial from the start of a peer's process to the first output of a command.
+func (s *session) launch(group string, vmm peer.VMM, shape peer.Shape, command []string) trial {
 	return trial{group + "/vmm=" + vmm.Name(), "ms", func(m *sample) (err error) {
 		g, err := s.stage(vmm, shape)
 		if err != nil {
@@ -46,7 +48,7 @@ func (s *session) launch(group string, vmm peer.VMM, shape peer.Shape) trial {
 		if err := g.Start(ctx); err != nil {
 			return err
 		}
-		at, err := greet(ctx, agent(g.Dial), echo)
+		at, err := greet(ctx, agent(g.Dial), command)
 		m.stop("command", at)
 		return err
 	}}
@@ -65,7 +67,7 @@ func measureBoot(s *session) error {
 	}
 	trials := []trial{s.create("boot/vmm=bulkhead", engine, small, echo), s.create("boot/vmm=bulkhead/root=16GiB", engine, large, echo)}
 	for _, vmm := range s.vmms {
-		trials = append(trials, s.launch("boot", vmm, peer.Shape{}))
+		trials = append(trials, s.launch("boot", vmm, peer.Shape{}, echo))
 	}
 	return s.sample(trials...)
 }
@@ -95,21 +97,59 @@ func measureCreate(s *session) error {
 	}
 	online := s.spec(guestMiB)
 	online.Policy = &bulkhead.Policy{Allow: []bulkhead.Rule{{Host: "example.com"}, {Host: "*.example.com"}}}
+	mounting := s.spec(guestMiB)
+	mounting.Volumes = []bulkhead.Mount{{Volume: "data", Path: "/data"}}
+	if _, err := ready.CreateVolume(bulkhead.Volume{Name: "data"}); err != nil && !errors.Is(err, bulkhead.ErrExists) {
+		return err
+	}
 	trials := []trial{
 		s.create("create/vmm=bulkhead/spare", ready, s.spec(guestMiB), echo),
 		s.create("create/vmm=bulkhead/spare/network", ready, online, echo),
-		s.create("create/vmm=bulkhead/spare/memory=256MiB", ready, s.spec(256), echo),
+		s.create("create/vmm=bulkhead/spare/volume", ready, mounting, echo),
 		s.create("create/vmm=bulkhead/spare/memory=2GiB", ready, s.spec(2048), echo),
 		s.create("create/vmm=bulkhead", bare, s.spec(guestMiB), echo),
 	}
 	for _, vmm := range s.vmms {
-		saved, err := s.peerSnapshot(vmm)
+		saved, err := s.peerSnapshot(vmm, peer.Shape{})
 		if err != nil {
 			return err
 		}
-		trials = append(trials, s.launch("create", vmm, peer.Shape{From: saved}))
+		trials = append(trials, s.launch("create", vmm, peer.Shape{From: saved}, echo))
 	}
 	return s.sample(trials...)
+}
+
+// measureTemplates creates from each of several snapshots in turn. Nothing is warmed after the start.
+func measureTemplates(s *session) error {
+	const count = 8
+	engine, err := s.open(true, bulkhead.Upstream{})
+	if err != nil {
+		return err
+	}
+	specs := make([]bulkhead.Spec, count)
+	for i := range specs {
+		box, err := s.usedCopy(engine)
+		if err != nil {
+			return err
+		}
+		saved, err := box.Snapshot(s.ctx, bulkhead.SnapshotOptions{})
+		if err := errors.Join(err, box.Close()); err != nil {
+			return err
+		}
+		specs[i].Snapshot = saved.Name
+	}
+	for _, spec := range specs {
+		s.alive()
+		if err := engine.Warm(s.ctx, spec); err != nil {
+			return err
+		}
+	}
+	turn := 0
+	return s.sample(trial{fmt.Sprint("templates/in-use=", count), "ms", func(m *sample) error {
+		time.Sleep(refillTime)
+		turn++
+		return m.create(engine, specs[turn%count], echo)
+	}})
 }
 
 // roundTrip is a trial of a command in a running guest, from its start to its exit.
@@ -132,87 +172,4 @@ func measureCommand(s *session) error {
 		trials = append(trials, roundTrip("command/vmm="+c.name, c, echo))
 	}
 	return s.sample(trials...)
-}
-
-func measurePython(s *session) error {
-	spec := bulkhead.Spec{Image: s.options.Python, Memory: 256 * mib, Progress: func(bulkhead.ImageProgress) { s.alive() }}
-	if spec.Image == "" {
-		s.report.note("Python was not measured, since no root or image was named.")
-		return nil
-	}
-	if info, err := os.Stat(spec.Image); err == nil && info.Mode().IsRegular() {
-		spec.RootFS, spec.Image = spec.Image, ""
-	}
-	ready, bare, err := s.engines()
-	if err != nil {
-		return err
-	}
-	python := []string{"python3", "-c", "print('" + greeting + "')"}
-	box, err := bare.Create(s.ctx, spec)
-	if err != nil {
-		return err
-	}
-	parent, err := bare.Create(s.ctx, spec)
-	if err != nil {
-		return err
-	}
-	if _, err := greet(s.ctx, sandbox{parent}, python); err != nil {
-		return err
-	}
-	return s.sample(
-		s.create("python/from=template", ready, spec, python),
-		roundTrip("python/again", sandbox{box}, python),
-		trial{"python/from=fork", "ms", func(m *sample) error { return m.fork(parent, python) }},
-	)
-}
-
-// measureRate has no spares, which only move work to when the host is idle.
-func measureRate(s *session) error {
-	engine, err := s.open(false, bulkhead.Upstream{})
-	if err == nil {
-		err = engine.Warm(s.ctx, s.spec(guestMiB))
-	}
-	if err != nil {
-		return err
-	}
-	var trials []trial
-	for _, atOnce := range []int{1, 10, 50} {
-		boxes := make([]*bulkhead.Sandbox, max(atOnce, 10))
-		t := rate(fmt.Sprint("rate/at-once=", atOnce), "creates/s", float64(len(boxes)), func() error {
-			var creates errgroup.Group
-			creates.SetLimit(atOnce)
-			for i := range boxes {
-				creates.Go(func() (err error) { boxes[i], err = s.usedCopy(engine); return err })
-			}
-			return creates.Wait()
-		})
-		trials = append(trials, trial{t.name, t.unit, func(m *sample) error {
-			if err := t.take(m); err != nil {
-				return err
-			}
-			for _, count := range m.counts {
-				count.Samples[0] /= float64(len(boxes))
-			}
-			return s.closeAll(boxes)
-		}})
-	}
-	return s.sample(trials...)
-}
-
-// usedCopy returns a sandbox from the boot cache that has run echo.
-func (s *session) usedCopy(engine *bulkhead.Engine) (*bulkhead.Sandbox, error) {
-	defer s.alive()
-	box, err := engine.Create(s.ctx, s.spec(guestMiB))
-	if err == nil {
-		_, err = greet(s.ctx, sandbox{box}, echo)
-	}
-	return box, err
-}
-
-func (s *session) closeAll(boxes []*bulkhead.Sandbox) error {
-	var closes errgroup.Group
-	for _, box := range boxes {
-		closes.Go(func() error { defer s.alive(); return box.Close() })
-	}
-	return closes.Wait()
 }

@@ -78,16 +78,18 @@ func TestBenchMeasuresAPeerOnTheSameGuest(t *testing.T) {
 
 // Most groups take minutes on an emulated host, and are left to "make soak".
 func TestBenchMeasuresBulkheadAlone(t *testing.T) {
-	only, want := "--only=^(command|snapshot)$", map[string]int{"command": 1, "snapshot": 3}
+	only, want := "--only=^(command|stall)$", map[string]int{"command": 1, "stall": 9}
 	if long() {
-		only = "--only=^(command|snapshot|throughput|cpu)$"
-		maps.Copy(want, map[string]int{"throughput": 4, "cpu": 4})
+		only = "--only=^(command|stall|snapshot|throughput|cpu)$"
+		maps.Copy(want, map[string]int{"snapshot": 3, "throughput": 4, "cpu": 4})
 	}
 	if rounds(0, 1) == 1 {
 		only = "--only="
-		maps.Copy(want, map[string]int{"boot": 2, "create": 5, "python": 3, "fork": 12, "rate": 3, "memory": 3, "density": 7, "network": 2, "gateway": 4})
+		maps.Copy(want, map[string]int{
+			"boot": 2, "create": 5, "templates": 1, "disk": 4, "process": 3, "python": 4, "node": 4, "fork": 9, "rate": 2, "memory": 3, "density": 7, "network": 2, "gateway": 4,
+		})
 	}
-	results, _ := benchmark(t, false, only, "--crowd=10", "--python", debian().RootFS)
+	results, _ := benchmark(t, false, only, "--crowd=10", "--heap=2", "--python", debian().RootFS, "--node", debian().RootFS)
 	figures := map[string]int{}
 	for name := range results {
 		group, _, _ := strings.Cut(name, "/")

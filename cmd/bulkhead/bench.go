@@ -45,29 +45,34 @@ func newBenchCommand() *cobra.Command {
 	flags.StringVar(&only, "only", "", "run the groups that this `regexp` matches: "+strings.Join(bench.Groups(), ", "))
 	flags.IntVar(&options.Samples, "samples", 10, "the `number` of samples of each figure")
 	flags.IntVar(&options.Crowd, "crowd", 200, "the `number` of sandboxes that the group density keeps alive")
+	flags.IntVar(&options.Heap, "heap", 128, "the `MiB` that the guest of the group stall writes to")
 	flags.IntVar(&options.Retries, "retries", 0, "the `number` of times that a group may start again after a failure")
 	flags.StringVar(&options.Firecracker, "firecracker", "", "measure this `program` too")
 	flags.StringVar(&options.FirecrackerJailer, "firecracker-jailer", "", "and again under this `program`")
 	flags.StringVar(&options.Python, "python", "", "a root disk or an `image` that has python3")
+	flags.StringVar(&options.Node, "node", "", "a root disk or an `image` that has node")
 	flags.StringVar(&options.Interpreter, "interpreter", "", "a `template` of the code interpreter")
 	flags.StringArrayVar(&from, "from", nil, "measure nothing, and print this JSON `file`; several are pooled")
 	flags.BoolVar(&benchstat, "benchstat", false, "print Go's benchmark format")
 	flags.BoolVar(&html, "html", false, "print a page with plots")
 	cmd.MarkFlagsMutuallyExclusive("json", "benchstat", "html")
-	for _, name := range []string{"only", "samples", "crowd", "retries", "firecracker", "firecracker-jailer", "python", "interpreter"} {
+	for _, name := range []string{"only", "samples", "crowd", "heap", "retries", "firecracker", "firecracker-jailer", "python", "node", "interpreter"} {
 		cmd.MarkFlagsMutuallyExclusive("from", name)
 	}
 	return cmd
 }
 
 func measure(cmd *cobra.Command, options bench.Options, only string) (_ *bench.Report, err error) {
-	if options.Samples == 0 || options.Crowd == 0 {
-		return nil, errors.New("--samples and --crowd cannot be 0")
+	if options.Samples == 0 || options.Crowd == 0 || options.Heap == 0 {
+		return nil, errors.New("--samples, --crowd and --heap cannot be 0")
 	}
 	if options.Only, err = regexp.Compile(only); err != nil {
 		return nil, fmt.Errorf("--only: %w", err)
 	}
 	if options.Config, err = engineConfig(cmd); err != nil {
+		return nil, err
+	}
+	if options.Program, err = ownCommand(cmd); err != nil {
 		return nil, err
 	}
 	// bulkhead-emulate sets these.
@@ -78,6 +83,18 @@ func measure(cmd *cobra.Command, options bench.Options, only string) (_ *bench.R
 	}
 	options.Progress = cmd.ErrOrStderr()
 	return bench.Run(cmd.Context(), options)
+}
+
+// ownCommand returns this program, with the flags that say how this host is to run sandboxes.
+func ownCommand(cmd *cobra.Command) ([]string, error) {
+	program, err := os.Executable()
+	args := []string{program}
+	for _, name := range []string{"cgroup-parent", "no-cgroups", "no-core-scheduling", "cpu-model", "jail-ids", "guest-timeout"} {
+		if flag := cmd.Flags().Lookup(name); flag.Changed {
+			args = append(args, "--"+name+"="+flag.Value.String())
+		}
+	}
+	return args, err
 }
 
 func poolReports(paths []string) (*bench.Report, error) {

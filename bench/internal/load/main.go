@@ -9,6 +9,8 @@ import (
 )
 
 func main() {
-	fmt.Fprintln(os.Stderr, work.Serve(os.Stdin, os.Stdout))
-	os.Exit(1)
+	if err := work.Serve(os.Stdin, os.Stdout); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
 }

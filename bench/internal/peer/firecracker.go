@@ -113,7 +113,7 @@ func (f *Firecracker) config(g *Guest) object {
 	}
 	config := object{
 		"boot-source":    object{"kernel_image_path": kernelFile, "boot_args": "reboot=k nomodule " + kernelArguments},
-		"machine-config": object{"vcpu_count": 1, "mem_size_mib": g.Memory >> 20},
+		"machine-config": object{"vcpu_count": 1, "mem_size_mib": g.Memory >> 20, "track_dirty_pages": g.ToCheckpoint},
 		"drives":         drives,
 		"vsock":          object{"guest_cid": 3, "uds_path": vsockSocket},
 		"entropy":        object{},
@@ -133,7 +133,7 @@ func (f *Firecracker) config(g *Guest) object {
 
 func (f *Firecracker) start(ctx context.Context, g *Guest) error {
 	args := []string{"--api-sock", apiSocket}
-	if g.From == nil && !g.ToSave {
+	if g.From == nil && !g.ToSave && !g.ToCheckpoint {
 		args = []string{"--no-api"}
 	}
 	if g.From == nil {
@@ -158,7 +158,36 @@ func (f *Firecracker) save(ctx context.Context, g *Guest) error {
 	if err := f.call(ctx, g, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
 		return err
 	}
-	return f.call(ctx, g, http.MethodPut, "/snapshot/create", object{"snapshot_path": stateFile, "mem_file_path": memoryFile})
+	request := object{"snapshot_path": stateFile, "mem_file_path": memoryFile}
+	if g.ToCheckpoint {
+		request["snapshot_type"] = "Diff"
+	}
+	return f.call(ctx, g, http.MethodPut, "/snapshot/create", request)
+}
+
+// IsJailed reports whether vmm sees only its guest's folder.
+func IsJailed(vmm VMM) bool {
+	f, ok := vmm.(*Firecracker)
+	return ok && f.Jailer != ""
+}
+
+// CanCheckpoint reports whether vmm's guests have Checkpoint.
+func CanCheckpoint(vmm VMM) bool {
+	_, ok := vmm.(*Firecracker)
+	return ok
+}
+
+// Checkpoint saves the pages that have changed since the last one, and lets the guest go on.
+// Its streams are cut.
+func (g *Guest) Checkpoint(ctx context.Context) error {
+	f, ok := g.vmm.(*Firecracker)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	if err := f.save(ctx, g); err != nil {
+		return err
+	}
+	return f.call(ctx, g, http.MethodPatch, "/vm", object{"state": "Resumed"})
 }
 
 func (f *Firecracker) call(ctx context.Context, g *Guest, method, path string, body object) error {

@@ -69,6 +69,10 @@ type Shape struct {
 	Link *Link
 	// ToSave marks one that will be saved.
 	ToSave bool
+	// ToCheckpoint marks one that will be saved more than once, and go on.
+	ToCheckpoint bool
+	// Root, if set, is the path of an EROFS disk to run on. A jailed VMM cannot reach it.
+	Root string
 	// From, if set, is a saved guest to restore.
 	From *Guest
 }
@@ -119,8 +123,13 @@ func Stage(vmm VMM, shape Shape) (_ *Guest, err error) {
 		return nil, err
 	}
 	g.cleanup.Close(g.folder)
-	for _, name := range []string{kernelFile, agentFile, rootFile} {
+	for _, name := range []string{kernelFile, agentFile} {
 		err = errors.Join(err, os.Link(filepath.Join(shape.Assets, name), g.path(name)))
+	}
+	if shape.Root == "" {
+		err = errors.Join(err, os.Link(filepath.Join(shape.Assets, rootFile), g.path(rootFile)))
+	} else {
+		err = errors.Join(err, os.Symlink(shape.Root, g.path(rootFile)))
 	}
 	if from := shape.From; from != nil {
 		err = errors.Join(err, copyFile(from.path(diskFile), g.path(diskFile)),

@@ -30,6 +30,11 @@ var tasks = map[string]func(w *Worker, n int, arg string) error{
 	"compute": (*Worker).Compute,
 	"walk":    (*Worker).Walk,
 	"get":     (*Worker).get,
+	"fill":    func(_ *Worker, n int, _ string) error { return writeHeap(n, 1) },
+	"scatter": func(_ *Worker, n int, _ string) error { return writeHeap(n, 8) },
+	"churn":   (*Worker).churn,
+	"tick":    (*Worker).tick,
+	"gap":     (*Worker).gap,
 	"send":    func(w *Worker, n int, _ string) error { return w.write(w.out, n) },
 	"drain":   func(w *Worker, n int, _ string) error { return w.read(w.in, n) },
 	"write":   onDisk(func(w *Worker, f *os.File, n int) error { return w.write(f, n) }),
@@ -46,6 +51,8 @@ func Serve(in io.Reader, out io.Writer) (err error) {
 		var line string
 		if line, err = lines.ReadString('\n'); err == nil {
 			err = w.do(line)
+		} else if errors.Is(err, io.EOF) {
+			return nil
 		}
 	}
 	return err
