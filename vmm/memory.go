@@ -3,6 +3,7 @@ package vmm
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -119,6 +120,12 @@ func (m *Machine) MapLayers(files ...int) error {
 	if err != nil {
 		return err
 	}
+	// Successive layers have many of the same pages, and a mapping that is hidden at once is wasted.
+	var covered []layer.Extent
+	for i, table := range slices.Backward(tables) {
+		tables[i] = layer.Meeting(table, layer.Subtract(table, covered))
+		covered = layer.Union(covered, table)
+	}
 	for i, f := range files {
 		for _, e := range tables[i] {
 			if err := mapOver(m.memory.data[e.Start:e.End], f, e.Start); err != nil {
@@ -126,7 +133,9 @@ func (m *Machine) MapLayers(files ...int) error {
 				return err
 			}
 		}
-		m.memory.cover(tables[i])
+	}
+	if len(files) > 0 {
+		m.memory.cover(covered)
 	}
 	return nil
 }

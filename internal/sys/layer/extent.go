@@ -57,6 +57,19 @@ func Intersect(a, b []Extent) (both []Extent) {
 	return both
 }
 
+// Meeting returns the extents of a, whole, that have anything in common with b.
+func Meeting(a, b []Extent) (met []Extent) {
+	for _, e := range a {
+		for len(b) > 0 && b[0].End <= e.Start {
+			b = b[1:]
+		}
+		if len(b) > 0 && b[0].Start < e.End {
+			met = append(met, e)
+		}
+	}
+	return met
+}
+
 // Coalesce fills every gap of up to gap bytes, and then the smallest of the
 // rest until at most limit extents remain.
 func Coalesce(list []Extent, gap int64, limit int) (joined []Extent) {

@@ -132,6 +132,8 @@ func TestExtentsBehaveAsSets(t *testing.T) {
 		}
 		require.True(t, slices.Equal(modelExtents(either), Union(modelExtents(a), modelExtents(b))))
 		require.Equal(t, modelExtents(onlyA), Subtract(modelExtents(a), modelExtents(b)))
+		met := slices.DeleteFunc(modelExtents(a), func(e Extent) bool { return Intersect([]Extent{e}, modelExtents(b)) == nil })
+		require.True(t, slices.Equal(met, Meeting(modelExtents(a), modelExtents(b))))
 		require.Equal(t, modelExtents(both), Intersect(modelExtents(a), modelExtents(b)))
 	})
 }
