@@ -70,7 +70,7 @@ func TestLiveVMMIsWhollyJailed(t *testing.T) {
 	assert.Empty(t, root)
 	assert.Regexp(t, `^\S+ / tmpfs ro,.*$`, hostFile(t, vmm+"/mounts"))
 	assert.Regexp(t, `^.*\n.*\n +lo:.*$`, hostFile(t, vmm+"/net/dev"))
-	assert.Equal(t, "GOMAXPROCS=5\x00", hostFile(t, vmm+"/environ"))
+	assert.Equal(t, "GOMAXPROCS=6\x00", hostFile(t, vmm+"/environ"))
 	assert.Regexp(t, `Max core file size +0 +0 (?s).*`, hostFile(t, vmm+"/limits"))
 	assert.Regexp(t, `Max file size +\d+ +\d+ `, hostFile(t, vmm+"/limits"))
 	var stat syscall.Stat_t

@@ -4,6 +4,7 @@ package tests
 
 import (
 	"encoding/json"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead"
 )
@@ -84,6 +86,27 @@ func TestVolumesOfOneSizeShareABootCacheThatHoldsNothingOfThem(t *testing.T) {
 		require.NoError(t, box.Close())
 	}
 	assert.Len(t, snapList(t, state, "templates"), 1)
+}
+
+func TestADiskThatWaitsHoldsUpNoOther(t *testing.T) {
+	const fiFreeze, fiThaw = 0xc0045877, 0xc0045878 // from linux/fs.h
+	state := smallDisk(t, "256M")
+	engine := open(t, bulkhead.Config{StateDir: state, DiskReserve: -1})
+	_, err := engine.CreateVolume(bulkhead.Volume{Name: "data", Size: 16 * mib})
+	require.NoError(t, err)
+	box := create(t, engine, bulkhead.Spec{Cold: true, Volumes: []bulkhead.Mount{{Volume: "data", Path: "/data"}}})
+	shell := snapStartShell(t, box)
+	const read = "dd if=/dev/vdb bs=4k count=1 iflag=direct status=none | wc -c; dd if=/dev/vdc bs=4k count=1 iflag=direct status=none | wc -c"
+	shell.ask(t, box, "head -c 4096 /dev/zero >/data/f; "+read+"; sync")
+
+	folder, err := os.Open(state)
+	require.NoError(t, err)
+	defer folder.Close()
+	require.NoError(t, unix.IoctlSetInt(int(folder.Fd()), fiFreeze, 0))
+	defer func() { require.NoError(t, unix.IoctlSetInt(int(folder.Fd()), fiThaw, 0)) }()
+	const write = "dd if=/dev/zero of=/data/f bs=4k count=1 oflag=direct conv=notrunc status=none & " +
+		`until read -r _ writes </sys/block/vdd/inflight; [ $writes -gt 0 ]; do :; done; `
+	assert.Equal(t, "4096\n4096", shell.ask(t, box, write+read))
 }
 
 func TestVolumeKeepsSyncedWritesThroughACrash(t *testing.T) {

@@ -4,29 +4,29 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/virtio"
 	"github.com/bulkhead-vm/bulkhead/vmm/kvm"
 )
 
-const deviceStride = 0x1000
-
-// The indexes of Machine.loops.
 const (
-	fastLoop = iota
-	slowLoop
+	deviceStride = 0x1000
+	// notifierDelay is long enough for a restored guest to start its first command.
+	notifierDelay = 10 * time.Millisecond
 )
 
 func deviceAddr(index int) uint64 { return deviceBase + uint64(index)*deviceStride }
 
-func (m *Machine) addLoops() error {
-	for i := range m.loops {
+// addLoops makes sure that there are count.
+func (m *Machine) addLoops(count int) error {
+	for len(m.loops) < count {
 		loop, err := virtio.NewLoop()
 		if err != nil {
 			return err
 		}
 		m.cleanup.Close(loop)
-		m.loops[i] = loop
+		m.loops = append(m.loops, loop)
 		loop.SetPaused(true)
 		m.threads.Go(func() {
 			if err := loop.Run(); err != nil {
@@ -53,9 +53,9 @@ func (m *Machine) AddDevices(devices ...Device) error {
 	memory.Written = m.memory.noteWrite
 	for _, d := range devices {
 		i := len(m.transports)
-		loop := m.loops[fastLoop]
-		if d.Slow {
-			loop = m.loops[slowLoop]
+		loop, err := m.loopFor(d)
+		if err != nil {
+			return err
 		}
 		t, err := virtio.NewMMIO(loop, memory, d.Device)
 		if err != nil {
@@ -67,13 +67,32 @@ func (m *Machine) AddDevices(devices ...Device) error {
 		if err := m.vm.IRQFD(t.InterruptFD(), uint32(firstDeviceIRQ+i)); err != nil {
 			return err
 		}
-		for queue, fd := range t.NotifyFDs() {
-			if err := m.vm.IOEventFD(fd, deviceAddr(i)+virtio.MMIONotify, uint32(queue)); err != nil {
-				return err
-			}
-		}
 	}
 	return nil
+}
+
+func (m *Machine) loopFor(d Device) (*virtio.Loop, error) {
+	if !d.Slow {
+		return m.loops[0], nil
+	}
+	if d.Lane < 0 || d.Lane >= MaxDevices {
+		return nil, fmt.Errorf("lane %d: use 0 to %d", d.Lane, MaxDevices-1)
+	}
+	if err := m.addLoops(d.Lane + 2); err != nil {
+		return nil, err
+	}
+	return m.loops[d.Lane+1], nil
+}
+
+// addNotifiers lets the guest notify its queues with no exit to this process. KVM waits out a
+// grace period for each, so that is done while the guest runs.
+func (m *Machine) addNotifiers() {
+	defer m.threads.Done()
+	for i, t := range m.transports {
+		for queue, fd := range t.NotifyFDs() {
+			_ = m.vm.IOEventFD(fd, deviceAddr(i)+virtio.MMIONotify, uint32(queue)) // without it serveMMIO does the same
+		}
+	}
 }
 
 // Devices returns what each device has done, in the order that they were added.

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/undo"
@@ -42,9 +44,11 @@ var ErrClosed = errors.New("the machine was closed")
 type Config struct {
 	// KVM is an open /dev/kvm, which the caller keeps open.
 	KVM *os.File
-	// CPUs is from 1 to MaxCPUs. Each, and each of the two device loops, keeps a
-	// thread in a system call, so GOMAXPROCS should exceed CPUs+2.
+	// CPUs is from 1 to MaxCPUs. Each, and each lane of devices, keeps a
+	// thread in a system call, so GOMAXPROCS should exceed their number.
 	CPUs int
+	// Lanes is how many slow lanes get their thread at once. Others get it with their first device.
+	Lanes int
 	// Memory is the size of RAM in bytes, a whole number of MiB.
 	Memory int64
 	// Model is the CPU that a guest which boots is offered. The default is ModelHost.
@@ -54,9 +58,10 @@ type Config struct {
 // Device is a virtio device of a machine.
 type Device struct {
 	virtio.Device
-	// Slow marks one that may block, as a disk does. Slow devices share a thread
-	// apart from the rest.
+	// Slow marks one that may block, as a disk does. Slow devices have threads apart from
+	// the rest: one for each Lane, which is less than MaxDevices.
 	Slow bool
+	Lane int
 	// Failed, if set, is called when the device fails. It must not block.
 	Failed func()
 }
@@ -73,8 +78,9 @@ type Machine struct {
 	hostCPU, cpuid []kvm.CPUIDEntry // what this host has, and what the guest is told
 	vcpus          []*vcpu
 	serial         *serial
-	loops          [2]*virtio.Loop
+	loops          []*virtio.Loop // the fast devices', and then each lane's
 	transports     []*virtio.MMIO
+	notifiers      *time.Timer // from the first Resume on
 	threads        sync.WaitGroup
 	cleanup        undo.Stack
 	cannotPreFault bool
@@ -126,7 +132,7 @@ func New(c Config) (_ *Machine, err error) {
 	if err := m.addChipset(); err != nil {
 		return nil, err
 	}
-	if err := m.addLoops(); err != nil {
+	if err := m.addLoops(1 + min(max(c.Lanes, 0), MaxDevices)); err != nil {
 		return nil, err
 	}
 	if err := m.addVCPUs(c.CPUs); err != nil {
@@ -160,6 +166,10 @@ func (m *Machine) Resume() {
 		loop.SetPaused(false)
 	}
 	m.resumeVCPUs()
+	if m.notifiers == nil && m.loaded {
+		m.threads.Add(1)
+		m.notifiers = time.AfterFunc(notifierDelay, m.addNotifiers)
+	}
 }
 
 func (m *Machine) resumeVCPUs() {
@@ -180,8 +190,9 @@ func (m *Machine) resumeVCPUs() {
 // Its clocks go on.
 func (m *Machine) Pause() {
 	// The guest runs on while a disk finishes its request.
-	m.loops[slowLoop].SetPaused(true)
-	m.loops[fastLoop].SetPaused(true)
+	for _, loop := range slices.Backward(m.loops) {
+		loop.SetPaused(true)
+	}
 	m.pauseVCPUs()
 }
 
@@ -218,12 +229,13 @@ func (m *Machine) Console() []byte { return m.serial.tail() }
 func (m *Machine) Close() error {
 	m.end(ErrClosed)
 	for _, loop := range m.loops {
-		if loop != nil {
-			loop.Stop()
-		}
+		loop.Stop()
+	}
+	if m.notifiers != nil && m.notifiers.Stop() {
+		m.threads.Done()
 	}
 	m.threads.Wait()
-	m.loops = [2]*virtio.Loop{}
+	m.loops = nil
 	return m.cleanup.Run()
 }
 

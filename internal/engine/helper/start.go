@@ -34,7 +34,7 @@ func (s *server) startVMM(r *calls.Request, limits Limits) (_ started, err error
 	}
 	config := jailer.Config{
 		Program: filepath.Join(s.config.AssetsDir, assets.VMM), Outlive: s.config.Durable, Files: []*os.File{h.kvm},
-		Env:    []string{"GOMAXPROCS=" + strconv.Itoa(control.Procs(1))},
+		Env:    []string{"GOMAXPROCS=" + strconv.Itoa(control.Procs(1, 0))},
 		Limits: jailer.Limits{OpenFiles: vsock.MaxStreams + layer.MaxDeltas + 256},
 	}
 	if config.OwnCores, err = s.wantsOwnCores(); err != nil {

@@ -21,10 +21,14 @@ const (
 	VersionDevices = 2
 )
 
-// Procs is a VMM's GOMAXPROCS: one for each vCPU, the two device loops, the control
+// FixedLanes is how many threads a VMM has for disks, besides one for each volume: one for the
+// two that never change, and one for the writable disk and the balloon.
+const FixedLanes = 2
+
+// Procs is a VMM's GOMAXPROCS: one for each vCPU and lane, the fast devices, the control
 // socket and the runtime. A thread that blocks in the kernel keeps its processor for a
 // while, so with fewer a device would wait for a vCPU's.
-func Procs(cpus int) int { return min(cpus, vmm.MaxCPUs) + 4 }
+func Procs(cpus, volumes int) int { return min(cpus, vmm.MaxCPUs) + FixedLanes + volumes + 3 }
 
 // The descriptors that a VMM starts with.
 const (

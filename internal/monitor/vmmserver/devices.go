@@ -20,6 +20,12 @@ import (
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
+// The agent's disk and the root have lane 0, and each other disk the next.
+const (
+	fast         = -1
+	writableLane = 1
+)
+
 // devices lists them in an order that saved guests depend on.
 func (s *server) devices() (devices []vmm.Device, err error) {
 	c := &s.config
@@ -32,9 +38,9 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 		return nil, err
 	}
 	s.disk = layer.NewDisk(chain, s.files.One(control.Top))
-	add := func(name string, device virtio.Device, slow bool) {
+	add := func(name string, device virtio.Device, lane int) {
 		s.names = append(s.names, name)
-		devices = append(devices, vmm.Device{Device: device, Slow: slow, Failed: s.ringAlarm})
+		devices = append(devices, vmm.Device{Device: device, Slow: lane != fast, Lane: lane, Failed: s.ringAlarm})
 	}
 	var disks []blk.Config
 	for i, d := range c.Disks {
@@ -56,18 +62,18 @@ func (s *server) devices() (devices []vmm.Device, err error) {
 		if err != nil {
 			return nil, err
 		}
-		add(diskName(i), device, true)
+		add(diskName(i), device, max(i-1, 0))
 	}
 	s.vsock = vsock.New()
-	add("vsock", &lifeline{Device: s.vsock, cut: func() { s.end(vmm.ErrReset) }}, false)
-	add("entropy", rng.New(), false)
-	add("balloon", balloon.New(func(free []byte) { s.machine.Release(free) }), true)
+	add("vsock", &lifeline{Device: s.vsock, cut: func() { s.end(vmm.ErrReset) }}, fast)
+	add("entropy", rng.New(), fast)
+	add("balloon", balloon.New(func(free []byte) { s.machine.Release(free) }), writableLane)
 	for _, tap := range s.files[control.Tap] {
 		device, err := net.New(net.Config{Tap: s.wrap(tap), MAC: [6]byte(c.MAC), BytesPerSecond: c.NetworkBytes, PacketsPerSecond: c.NetworkPackets})
 		if err != nil {
 			return nil, err
 		}
-		add("network", device, false)
+		add("network", device, fast)
 	}
 	return devices, nil
 }

@@ -18,8 +18,8 @@ func (s *server) prepare(c *control.Machine, layers []int) (err error) {
 	if old := s.machine; old != nil {
 		go old.Close() // it never ran, and KVM takes its time
 	}
-	runtime.GOMAXPROCS(control.Procs(c.CPUs))
-	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: c.CPUs, Memory: c.Memory, Model: c.Model}); err != nil {
+	runtime.GOMAXPROCS(control.Procs(c.CPUs, 0))
+	if s.machine, err = vmm.New(vmm.Config{KVM: s.kvm, CPUs: c.CPUs, Lanes: control.FixedLanes, Memory: c.Memory, Model: c.Model}); err != nil {
 		return err
 	}
 	s.mapped = 0
@@ -73,6 +73,7 @@ func (s *server) load(r *control.Message) error {
 	if err != nil {
 		return err
 	}
+	runtime.GOMAXPROCS(control.Procs(s.config.CPUs, len(s.config.Disks)-2))
 	s.takeMarks(r.Files)
 	if err := s.machine.AddDevices(devices...); err != nil {
 		return err

@@ -40,6 +40,8 @@ type server struct {
 	draft   *vmm.Draft
 	// settle does what the last snapshot left for later, or waits until that is done.
 	settle func()
+	// stayed is set if that snapshot left the machine paused, and settle has not been started.
+	stayed bool
 
 	// pausing is held to pause or resume the machine while settle may be under way.
 	pausing sync.Mutex
@@ -142,8 +144,7 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 	case control.OpPause:
 		s.setPaused(true)
 	case control.OpResume:
-		s.setPaused(false)
-		s.settleSoon()
+		s.resume()
 	case control.OpDraft:
 		err = s.copyMemory(r.Files)
 	case control.OpSnapshot:

@@ -58,13 +58,22 @@ func (s *server) snapshot(r *control.Message) ([]byte, error) {
 		}
 	})
 	// A machine that stays paused is most often ended next.
+	s.stayed = stays
 	if !stays {
-		s.settleSoon()
+		time.AfterFunc(settleDelay, s.settle)
 	}
 	return state, err
 }
 
-func (s *server) settleSoon() { time.AfterFunc(settleDelay, s.settle) }
+// resume settles first if that was put off. The next layer then has every page that the guest
+// writes from now on, changed or not, which is how a boot cache learns what to prefault.
+func (s *server) resume() {
+	if s.stayed {
+		s.stayed = false
+		s.settle()
+	}
+	s.setPaused(false)
+}
 
 // rebase leaves a running guest at least half of its time. If it fails, the guest keeps its own pages.
 func (s *server) rebase(r *vmm.Rebase, pagemap int) {
