@@ -203,6 +203,7 @@ func (h *Host) prepare(j *jail) error {
 	request := &control.Message{Op: control.OpPing}
 	if j.prepared = h.nextGuess(); j.prepared != nil {
 		request.Op, request.Machine = control.OpPrepare, &j.prepared.machine
+		request.Hurried = h.spares.InDemand()
 		request.Files = control.Files{control.MemoryLayers: descriptors(j.prepared.layers)}
 		if err := j.setLimits(j.prepared.limits, 0); err != nil {
 			return err

@@ -15,7 +15,7 @@ import (
 
 // Version is the protocol's version. VersionDevices is the first with OpDevices, the
 // Alarm and Machine.Model. Version 3 adds Marks and Device.Held, version 4 RootDeltas, and
-// version 5 an OpLoad with more layers than were prepared.
+// version 5 an OpLoad with more layers than were prepared, and Hurried.
 const (
 	Version        = 5
 	VersionDevices = 2
@@ -45,6 +45,7 @@ const (
 	OpPing Op = "ping"
 	// OpPrepare makes the Machine's vCPUs and memory, from MemoryLayers, for a later
 	// OpLoad that has Prepared set, and whose MemoryLayers start with these. Another replaces it.
+	// If Hurried is set, it does no work that the OpLoad would not have had to do.
 	OpPrepare Op = "prepare"
 	// OpLoad makes the Machine, and runs it unless Paused is set. It boots Kernel,
 	// with Stream on offer to the agent, or else restores Blob and MemoryLayers.
@@ -108,6 +109,7 @@ type Message struct {
 	Machine  *Machine `json:",omitempty"`
 	Paused   bool     `json:",omitempty"`
 	Prepared bool     `json:",omitempty"`
+	Hurried  bool     `json:",omitempty"`
 	Error    *Error   `json:",omitempty"`
 	Devices  []Device `json:",omitempty"`
 

@@ -118,10 +118,10 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 	case r.Op == control.OpPing:
 		return nil
 	case r.Op == control.OpPrepare && !s.loaded && r.Machine != nil:
-		if s.machine == nil {
+		if s.machine == nil && !r.Hurried {
 			s.rehearse()
 		}
-		if err = s.prepare(r.Machine, r.Files[control.MemoryLayers]); err == nil {
+		if err = s.prepare(r.Machine, r.Files[control.MemoryLayers]); err == nil && !r.Hurried {
 			s.machine.PrefaultLayers()
 		}
 		return err

@@ -20,11 +20,13 @@ type Pool[T io.Closer] struct {
 	log     *slog.Logger
 	filling sync.Mutex
 
-	mu     sync.Mutex
-	want   int
-	ready  []T
-	timer  *time.Timer // while a refill is due
-	closed bool
+	mu        sync.Mutex
+	want      int
+	ready     []T
+	timer     *time.Timer // while a refill is due
+	asked     time.Time   // for a spare, last
+	refilling bool        // by the timer, and not for a caller of Fill
+	closed    bool
 }
 
 // New keeps up to want, from the first Take on.
@@ -46,9 +48,21 @@ func (s *Pool[T]) Take() (spare T, ok bool) { return s.TakeBest(func(T) int { re
 func (s *Pool[T]) TakeBest(rank func(T) int) (spare T, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.asked = time.Now()
 	if s.want > 0 && s.timer == nil && !s.closed {
 		s.timer = time.AfterFunc(refillDelay, s.refill)
 	}
+	return s.takeLocked(rank)
+}
+
+// InDemand reports whether spares are being asked for faster than they are replaced.
+func (s *Pool[T]) InDemand() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.refilling && time.Since(s.asked) < refillDelay
+}
+
+func (s *Pool[T]) takeLocked(rank func(T) int) (spare T, ok bool) {
 	best, highest := -1, -1
 	for i, candidate := range s.ready {
 		if r := rank(candidate); r > highest {
@@ -80,25 +94,34 @@ func (s *Pool[T]) Drop(match func(T) bool) (err error) {
 		}
 		return -1
 	}
-	for spare, ok := s.TakeBest(rank); ok; spare, ok = s.TakeBest(rank) {
+	for {
+		s.mu.Lock()
+		spare, ok := s.takeLocked(rank)
+		s.mu.Unlock()
+		if !ok {
+			return err
+		}
 		err = errors.Join(err, spare.Close())
 	}
-	return err
 }
 
 func (s *Pool[T]) refill() {
-	if err := s.Fill(); err != nil {
+	if err := s.fill(true); err != nil {
 		s.log.Warn("could not make a spare, so creates will be slower", "error", err)
 	}
 }
 
 // Fill makes spares until there are enough.
-func (s *Pool[T]) Fill() error {
+func (s *Pool[T]) Fill() error { return s.fill(false) }
+
+func (s *Pool[T]) fill(refilling bool) error {
 	s.filling.Lock()
 	defer s.filling.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.stopTimer()
+	s.refilling = refilling
+	defer func() { s.refilling = false }()
 	for len(s.ready) < s.want && !s.closed {
 		s.mu.Unlock()
 		spare, err := s.make()
