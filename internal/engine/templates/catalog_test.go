@@ -74,10 +74,12 @@ func (r *rig) start(name string, spec api.Spec) *engine.Sandbox {
 // value returns what the guest's "set" was last given.
 func (r *rig) value(box *engine.Sandbox) string {
 	r.t.Helper()
-	call, err := start(r.t.Context(), box, []string{"get"}, "")
+	call, err := box.Start(r.t.Context(), protocol.Command{Args: []protocol.Text{"get"}})
 	require.NoError(r.t, err)
+	defer call.Close()
 	var out strings.Builder
-	require.NoError(r.t, follow(r.t.Context(), call, &out))
+	_, err = engine.Follow(r.t.Context(), call, &out, nil)
+	require.NoError(r.t, err)
 	value, _, _ := strings.Cut(out.String(), "\n")
 	return value
 }
