@@ -50,10 +50,10 @@ func (p place) tries() int {
 	return 1
 }
 
-// silence is how long a live host may go without a beat. Bochs has a clock of its own,
-// far slower than ours.
+// silence is how long a live host may go without a beat. Bochs's clock, and the instruction
+// clock, are far slower than ours.
 func (p place) silence() time.Duration {
-	if p.qemu() {
+	if p.qemu() && !strings.Contains(p.flags, "icount") {
 		return 3 * time.Minute
 	}
 	return 30 * time.Minute

@@ -47,6 +47,9 @@ var fullOnly = []string{
 	"TestCodeInterpreterServesE2BsPackages", "TestOpenAIAgentsRunsACommandAndEditsAFile",
 }
 
+// needV2 run NumPy, which takes an x86-64-v2 CPU. AMD's host is one only on the instruction clock.
+var needV2 = []string{"TestCodeInterpreterServesE2BsPackages", "TestTheInterpretersRecipeBuilds"}
+
 const (
 	endToEnd     = "./tests"
 	severalHosts = "./tests/hosts"
@@ -142,6 +145,10 @@ func (p *plan) addOnHost(pkg *testPackage, where place, keep func(string) bool, 
 		return
 	}
 	for _, test := range pkg.matching("", keep) {
+		where := where
+		if where == (place{kind: emulated}) && slices.Contains(needV2, test) {
+			where.flags = "--icount"
+		}
 		p.add(pkg, where, []string{test}, subtests, p.limit())
 		if strings.Contains(test, "Example") {
 			examples := filepath.Join(p.out, "fixtures", "examples") + "/"
