@@ -47,6 +47,7 @@ var (
 	ErrImageDigest    = api.ErrImageDigest
 	ErrImageTruncated = api.ErrImageTruncated
 	ErrImageLimit     = api.ErrImageLimit
+	ErrRegistry       = api.ErrRegistry
 )
 
 // Causes for which a sandbox ends by itself. Package api says what each means.

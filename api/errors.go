@@ -64,6 +64,8 @@ var (
 	ErrImageNotFound error = &Code{"image-not-found", "image not found"}
 	// ErrImageDenied means that the registry refused the credentials, or the lack of them.
 	ErrImageDenied error = &Code{"image-denied", "access denied"}
+	// ErrRegistry means that a registry could not be reached, or kept failing.
+	ErrRegistry error = &Code{"registry", "the registry failed"}
 	// ErrImageInUse means that a sandbox runs the image.
 	ErrImageInUse error = &Code{"image-in-use", "image in use"}
 	// ErrImageName means that a name is not of the form [HOST/]NAME[:TAG][@DIGEST].
@@ -102,6 +104,6 @@ var codes = []error{
 	ErrCommandNotFound, ErrCannotRun, ErrDetached,
 	ErrKernel, ErrCorrupt, ErrVersion, ErrCPU, ErrStale, ErrRootChanged,
 	ErrImageNotFound, ErrImageDenied, ErrImageInUse, ErrImageName, ErrImagePlatform, ErrImageDigest, ErrImageTruncated,
-	ErrImageLimit,
+	ErrImageLimit, ErrRegistry,
 	ErrGuestPanic, ErrGuestReset, ErrTripleFault, ErrKVM, ErrFilterKill, ErrHostMemory, ErrHostRestart,
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net/http"
 	"sync"
 	"time"
 
@@ -229,18 +228,19 @@ func (r *e2bBuildRun) finish(ctx context.Context) {
 	}
 }
 
-// explain words a failure for the build's owner. That of an internal one may name the host's paths.
+// explain words a failure for the build's owner.
 func (r *e2bBuildRun) explain(ctx context.Context, err error) string {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return "the build was cut short; start it again"
 	}
 	err = cmp.Or(context.Cause(ctx), err)
 	failure := r.server.describeError(err)
-	if failure.Status != http.StatusInternalServerError || errors.As(err, new(*e2bbuild.Error)) {
+	message, replaces := messageForKeys(failure)
+	if !replaces || errors.As(err, new(*e2bbuild.Error)) {
 		return failure.Message
 	}
 	r.server.log.Error("a build failed", "key", r.who.Name, "error", err)
-	return "the daemon failed, and its log says why"
+	return message
 }
 
 func (r *e2bBuildRun) makeImage(ctx context.Context) error {

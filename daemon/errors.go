@@ -103,6 +103,7 @@ var statuses = statusTable{
 	{http.StatusTooManyRequests, []error{api.ErrLimit}},
 	{http.StatusGatewayTimeout, []error{api.ErrUnresponsive, context.DeadlineExceeded}},
 	{http.StatusServiceUnavailable, []error{api.ErrHost, api.ErrDraining, context.Canceled}},
+	{http.StatusBadGateway, []error{api.ErrRegistry}},
 }
 
 // describeError gives a failure its status.
@@ -130,11 +131,23 @@ func (s *Server) describeError(err error) *client.Error {
 	return causedBy(err, statuses.of(err, http.StatusInternalServerError), err.Error())
 }
 
-// tell words a failure for the caller. That of an internal one may name the host's paths.
+// messageForKeys returns what a key is told in place of words that may name the host's paths, resolver or proxy.
+func messageForKeys(failure *client.Error) (message string, replaces bool) {
+	switch {
+	case failure.Status == http.StatusInternalServerError:
+		return "the daemon failed, and its log says why", true
+	case errors.Is(failure, api.ErrRegistry) && failure.Status == http.StatusBadGateway:
+		return "the registry could not be reached, or kept failing; check the image's name, or try later", true
+	}
+	return "", false
+}
+
+// tell words a failure for the caller.
 func (s *Server) tell(c *call, err error) *client.Error {
 	failure := *s.describeError(err)
-	if failure.Status == http.StatusInternalServerError && (!c.operator || c.r.Context().Value(operatorKey{}) != true) {
-		failure.Message = "the daemon failed, and its log says why"
+	isOperator := c.operator && c.r.Context().Value(operatorKey{}) == true
+	if message, replaces := messageForKeys(&failure); replaces && !isOperator {
+		failure.Message = message
 	}
 	return &failure
 }

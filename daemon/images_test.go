@@ -42,6 +42,8 @@ type imageFixture struct {
 	held      atomic.Int64
 	manifests atomic.Int64
 	layers    sync.Map
+	// stop ends the registry.
+	stop func()
 }
 
 func newImageFixture(t *testing.T) *imageFixture {
@@ -66,6 +68,7 @@ func newImageFixture(t *testing.T) *imageFixture {
 		open.ServeHTTP(w, r)
 	}))
 	t.Cleanup(server.Close)
+	f.stop = server.Close
 	f.registry, f.seed = server.Listener.Addr().String(), seed.Listener.Addr().String()
 	t.Setenv("DOCKER_CONFIG", t.TempDir())
 	config := fmt.Appendf(nil, `{"auths":{%q:{"username":"u","password":"daemons"}}}`, f.registry)

@@ -67,6 +67,21 @@ func TestNoKeyRidesOnAnothersPull(t *testing.T) {
 	require.ErrorIs(t, err, api.ErrImageNotFound)
 }
 
+func TestAKeyLearnsThatTheRegistryIsDownButNotHow(t *testing.T) {
+	f := newImageFixture(t)
+	ci, _ := f.as(keys.Key{Name: "ci"})
+	name := f.publish("app:1")
+	f.stop()
+
+	_, err := ci.Create(t.Context(), client.Spec{Image: name})
+	require.ErrorIs(t, err, api.ErrRegistry)
+	require.ErrorContains(t, err, "the registry could not be reached")
+	require.NotContains(t, err.Error(), "dial")
+	_, err = f.operator.Create(t.Context(), client.Spec{Image: name})
+	require.ErrorIs(t, err, api.ErrRegistry)
+	require.ErrorContains(t, err, "dial")
+}
+
 func TestAPullEndsWithItsKey(t *testing.T) {
 	f := newImageFixture(t)
 	name := f.publish("private/app:1")

@@ -174,8 +174,11 @@ func (d *download) open() error {
 
 func (d *download) Read(p []byte) (int, error) {
 	for d.bodyErr != nil {
-		if errors.Is(d.bodyErr, io.EOF) || d.failures == maxRetries {
+		if errors.Is(d.bodyErr, io.EOF) {
 			return 0, d.bodyErr
+		}
+		if d.failures == maxRetries {
+			return 0, d.registry.explain(d.bodyErr)
 		}
 		d.body.Close()
 		if err := sleep(d.req.Context(), d.registry.retryDelay<<d.failures); err != nil {

@@ -175,7 +175,7 @@ func (r *registry) explain(err error) error {
 	if failure, ok := err.(*url.Error); ok { //nolint:errorlint // only the outermost error is replaced
 		err = failure.Err
 	}
-	return fmt.Errorf("registry %s: %w", r.host, err)
+	return fmt.Errorf("%w: %s: %w", api.ErrRegistry, r.host, err)
 }
 
 // printableError keeps a registry's own words short, and from steering a terminal.
