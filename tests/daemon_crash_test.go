@@ -115,14 +115,18 @@ func TestDaemonSurvivesKillsUnderLoad(t *testing.T) {
 			require.True(t, slices.ContainsFunc(boxes, func(b client.Sandbox) bool { return b.ID == id }), "round %d lost sandbox %s", round, id)
 		}
 		for _, box := range boxes {
-			require.NoError(t, c.Resume(ctx, box.ID))
-			require.Equal(t, box.ID+"\n", servedRead(t, c, box.ID, "/proc/sys/kernel/hostname"))
+			// A removal that was cut short may have ended the guest, and left its record.
+			if l.boxes[box.ID] || box.State != bulkhead.Ended {
+				require.NoError(t, c.Resume(ctx, box.ID))
+				require.Equal(t, box.ID+"\n", servedRead(t, c, box.ID, "/proc/sys/kernel/hostname"))
+			}
 			if box.ID != keeper.ID && !slices.Contains(workers, box.ID) {
 				l.set(l.boxes, box.ID, false)
 				require.NoError(t, c.Remove(ctx, box.ID))
 			}
 		}
-		require.Len(t, p.processes(), len(l.boxes), "round %d", round)
+		// Until its template is warm, the daemon has a guest of its own.
+		awaitHost(t, func() bool { return len(p.processes()) == len(l.boxes) })
 	}
 
 	again, err := c.Create(ctx, client.Spec{Timeout: time.Hour, IdempotencyKey: "keeper", Policy: &rules})
