@@ -113,6 +113,7 @@ func (c *differ) compareFolder(folder string, existed, guided bool) error {
 		_, existed := slices.BinarySearch(oldNames, base)
 		_, touched := slices.BinarySearch(upperNames, base)
 		untouched := guided && !touched && !c.scaffolding[name] && !c.mounted[name]
+		var err error
 		switch {
 		case c.hidden[name]:
 			if existed && c.Whole {

@@ -89,6 +89,15 @@ func TestTheUpperFolderSaysWhereToLook(t *testing.T) {
 	assert.Equal(t, []string{"a/", "a/seen=2", "b/", "b/linked=2", "b/twin==b/linked", "m/", "m/n/", "m/n/file=2"}, items)
 }
 
+func TestScaffoldingMayLieInAFolderThatNothingTouched(t *testing.T) {
+	d := Diff{
+		Old: plant(t, "usr/bin/sh=1"), New: plant(t, "new=2", "usr/bin/sh=1"), Upper: plant(t, "new=2"),
+		Hidden: []string{"/usr/local/absent"},
+	}
+	items, _ := layerOf(t, d)
+	assert.Equal(t, []string{"new=2"}, items)
+}
+
 func TestANameThatLooksLikeARemovalIsRefused(t *testing.T) {
 	err := Diff{Old: plant(t), New: plant(t, "a/.wh.b=1")}.Write(io.Discard)
 	assert.ErrorContains(t, err, `"/a/.wh.b" cannot be in an image`)
