@@ -187,16 +187,19 @@ func (s *server) testSandboxVariables(t *testing.T) {
 // A cell writes the file as the agent would, and lists the generators that have changed by its next line.
 func (s *server) testGenerators(t *testing.T) {
 	s.value(t, fmt.Sprintf(`
-import _random, itertools, numpy as np, os, pickle, random
+import _random, contextlib, itertools, numpy as np, os, pickle, random, signal, ssl
 counter = itertools.count(1)
 def changed(**own):
     def states():
         found = {"random": _random.Random.getstate(random._inst), "numpy": pickle.dumps(np.random.get_bit_generator())}
         return found | {name: _random.Random.getstate(g) if isinstance(g, random.Random) else pickle.dumps(g) for name, g in own.items()}
     before = states()
-    with open(%q, "r+b", buffering=0) as file: file.write(b"%%04d" %% next(counter))
+    with contextlib.suppress(KeyboardInterrupt), open(%q, "r+b", buffering=0) as file: file.write(b"%%04d" %% next(counter))
     after = states()
     return " ".join(name for name in before if before[name] != after[name])
+def interrupt_once(*_, add=ssl.RAND_add):
+    ssl.RAND_add = add
+    signal.raise_signal(signal.SIGINT)
 `, s.generation))
 	for _, step := range [][2]string{
 		{"changed()", "random numpy"},
@@ -207,8 +210,10 @@ def changed(**own):
 		{"random.setstate(chosen[0]); np.random.set_state(chosen[1]); changed()", ""},
 		{"pickle.loads(pickle.dumps(random.seed)), pickle.dumps(np.random.seed); random.seed(); np.random.seed(); changed()", "random numpy"},
 		{"str(b'bulkhead' in pickle.dumps(np.random.default_rng()))", "False"},
+		// A copy has lost its client, so an interrupt comes while it reseeds.
+		{"ssl.RAND_add = interrupt_once; changed()", "random numpy"},
 		// With the signal taken, the next cell's start does it.
-		{"import signal; signal.signal(signal.SIGRTMAX - 7, signal.SIG_IGN); state = _random.Random.getstate(random._inst); changed()", ""},
+		{"signal.signal(signal.SIGRTMAX - 7, signal.SIG_IGN); state = _random.Random.getstate(random._inst); changed()", ""},
 		{"state == _random.Random.getstate(random._inst)", "False"},
 	} {
 		assert.Equal(t, step[1], s.value(t, step[0]), step[0])

@@ -10,6 +10,7 @@ generators = Generators(sys.argv[2])
 import gc
 import logging
 import os
+import signal
 from typing import Any
 
 import zmq
@@ -28,6 +29,13 @@ def assign(changes: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def interrupt(*_: object) -> None:
+    """A copy's cell has lost its client and is interrupted at once, which must not leave the reseeding half done."""
+    __tracebackhide__ = True
+    generators.check()
+    raise KeyboardInterrupt
+
+
 class Kernel(IPythonKernel):
     _execute_sleep = 0.0  # it orders the reply after the output, which the server does not need
     _is_spent = False
@@ -38,6 +46,9 @@ class Kernel(IPythonKernel):
         super().__init__(**kwargs)
         del sys.modules["debugpy"]
         results.install(self.shell)
+
+    def pre_handler_hook(self) -> None:
+        self.saved_sigint_handler = signal.signal(signal.SIGINT, interrupt)
 
     async def execute_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         generators.check()
