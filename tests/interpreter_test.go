@@ -73,10 +73,10 @@ func buildRecipe(l *lab, name string, args ...string) (d *served, id string) {
 	ca := filepath.Join(l.t.TempDir(), "ca.pem")
 	require.NoError(l.t, os.WriteFile(ca, l.ca, 0o644))
 	const mirrors = "--allow=*.example.com internal"
-	d, prefix := serveInterpreterImages(l.t, "--root-ca", ca, mirrors)
+	d, prefix := serveInterpreterImages(l.t, mirrors)
 
 	build := d.command(append([]string{
-		"template", "build", mirrors, "--build-arg", "BASE=" + prefix + "python:test", "--build-arg", "PACKAGES=demo", recipes + name + "/",
+		"template", "build", mirrors, "--root-ca", ca, "--build-arg", "BASE=" + prefix + "python:test", "--build-arg", "PACKAGES=demo", recipes + name + "/",
 	}, args...)...)
 	build.Stdout, build.Stderr = os.Stdout, os.Stdout
 	require.NoError(l.t, build.Run())
