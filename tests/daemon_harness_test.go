@@ -58,6 +58,12 @@ func serveAlone(t testing.TB, args ...string) *served {
 
 func serveIn(t testing.TB, state string, args ...string) *served {
 	t.Helper()
+	return serveWithNoBase(t, state, append([]string{"--template=base=,memory=128M"}, args...)...)
+}
+
+// serveWithNoBase leaves that name to a stored template, which the flag would hide.
+func serveWithNoBase(t testing.TB, state string, args ...string) *served {
+	t.Helper()
 	d := &served{t: t, state: state, args: args, complaints: make(chan complaint, 64)}
 	d.operator = d.connect(client.Config{Address: filepath.Join(state, "bulkhead.sock")})
 	d.start()
@@ -106,8 +112,7 @@ func (d *served) checked(next http.RoundTripper) http.RoundTripper {
 func (d *served) start() {
 	d.t.Helper()
 	d.process = exec.Command("bulkhead", append([]string{
-		"serve", "--state", d.state, "--listen=127.0.0.1:0", "--spares=0", "--guest-timeout", patience.String(),
-		"--template=base=,memory=128M", "--max-memory=64G",
+		"serve", "--state", d.state, "--listen=127.0.0.1:0", "--spares=0", "--guest-timeout", patience.String(), "--max-memory=64G",
 	}, d.args...)...)
 	// The jails' starter may hold the pipe for longer than the daemon lives.
 	log, writer, err := os.Pipe()

@@ -27,7 +27,7 @@ func serveInterpreterImages(t *testing.T, args ...string) (d *served, prefix str
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(state)) })
 	require.NoError(t, exec.Command("cp", "-a", fixture("interpreter/images"), state).Run())
-	return serveIn(t, state, args...), strings.TrimSpace(string(registry)) + "/"
+	return serveWithNoBase(t, state, args...), strings.TrimSpace(string(registry)) + "/"
 }
 
 // runSDKProgram runs a program of testdata/interpreter that knows the daemon by its environment alone.
