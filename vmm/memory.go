@@ -85,10 +85,13 @@ func (m *Machine) Prefault(start, end int64) {
 	}
 }
 
-// PrefaultLayers gets the layers' pages ready to be read with no exit, if they are
-// few. That costs more than the faults that it spares, so it suits idle time.
+// maxPrefaultLayers takes in a template that has a language's runtime and libraries loaded.
+const maxPrefaultLayers = 512 << 20
+
+// PrefaultLayers gets the layers' pages ready to be read with no exit, unless they are
+// too many. That costs more than the faults that it spares, so it suits idle time.
 func (m *Machine) PrefaultLayers() {
-	if layer.Total(m.memory.layered) > 64<<20 {
+	if layer.Total(m.memory.layered) > maxPrefaultLayers {
 		return
 	}
 	for _, e := range m.memory.layered {
