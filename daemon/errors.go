@@ -101,9 +101,9 @@ var statuses = statusTable{
 		api.ErrRootChanged, errors.ErrUnsupported,
 	}},
 	{http.StatusTooManyRequests, []error{api.ErrLimit}},
+	{http.StatusBadGateway, []error{api.ErrRegistry}},
 	{http.StatusGatewayTimeout, []error{api.ErrUnresponsive, context.DeadlineExceeded}},
 	{http.StatusServiceUnavailable, []error{api.ErrHost, api.ErrDraining, context.Canceled}},
-	{http.StatusBadGateway, []error{api.ErrRegistry}},
 }
 
 // describeError gives a failure its status.

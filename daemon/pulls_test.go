@@ -82,6 +82,13 @@ func TestAKeyLearnsThatTheRegistryIsDownButNotHow(t *testing.T) {
 	require.ErrorContains(t, err, "dial")
 }
 
+func TestARegistryThatTimesOutIsDownToo(t *testing.T) {
+	err := fmt.Errorf("%w: dial the proxy: %w", api.ErrRegistry, context.DeadlineExceeded)
+	failure := new(Server).tell(&call{}, err)
+	require.Equal(t, http.StatusBadGateway, failure.Status)
+	require.NotContains(t, failure.Message, "proxy")
+}
+
 func TestAPullEndsWithItsKey(t *testing.T) {
 	f := newImageFixture(t)
 	name := f.publish("private/app:1")
