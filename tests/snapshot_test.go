@@ -247,12 +247,14 @@ func TestUncooperativeGuestCostsADeadline(t *testing.T) {
 	const timeout = 8 * time.Second
 	engine := open(t, bulkhead.Config{Timeout: timeout})
 	box := create(t, engine, bulkhead.Spec{})
-	// The guest freezes its own agent for a while.
+	// The guest freezes its own agent for a while. The cgroup for that must be beside the workload's,
+	// which is all that a mount shows: inside it, the agent would freeze itself with the workload.
 	script := box.Command(t.Context(), "sh", "-c", fmt.Sprintf(`
-		mkdir /all && mount -t cgroup2 none /all && mkdir /all/agent && echo 1 | tee /all/agent/cgroup.procs || exit
-		echo 1 | tee /all/agent/cgroup.freeze
+		for fd in /proc/1/fd/*; do [ -d $fd/../workload ] && agent=$fd/../agent; done
+		mkdir "$agent" && echo 1 > $agent/cgroup.procs || exit
+		echo 1 > $agent/cgroup.freeze
 		sleep %d
-		echo 0 | tee /all/agent/cgroup.freeze`, 2*timeout/time.Second))
+		echo 0 > $agent/cgroup.freeze`, 2*timeout/time.Second))
 	process, err := script.Background()
 	require.NoError(t, err)
 	snapAwait(t, "a fork to time out", func() bool {
