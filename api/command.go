@@ -35,6 +35,16 @@ func (e *ExitError) Error() string {
 	return text
 }
 
+// CopyOptions says what a copy in leaves out, and who hears of its progress.
+type CopyOptions struct {
+	// Exclude holds patterns like the lines of a .gitignore at the top of the copy. They win over any file's.
+	Exclude []string
+	// Gitignore heeds the .gitignore files in the copy and above it in its repository, and .git/info/exclude.
+	Gitignore bool
+	// Progress hears the totals that have been sent so far.
+	Progress func(files, bytes int64)
+}
+
 // CopyLimits bounds what a copy out takes from a guest.
 type CopyLimits struct {
 	// Bytes counts content and names. The default is 16 GiB.

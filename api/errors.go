@@ -26,6 +26,8 @@ var (
 	ErrUnresponsive error = &Code{"unresponsive", "no answer in time"}
 	// ErrWritableVolume means that a copy of the sandbox would be a second writer of its volume.
 	ErrWritableVolume error = &Code{"writable-volume", "a sandbox with a writable volume cannot be forked or snapshotted"}
+	// ErrLost means that a sandbox was on a fleet's worker when that was lost. It comes with [ErrNotFound].
+	ErrLost error = &Code{"lost", "lost with its worker"}
 	// ErrNoRemote means that a call needs Config.Remote.
 	ErrNoRemote error = &Code{"no-remote", "no remote store is set"}
 	// ErrRemoteKey means that Config.RemoteKeyFile is missing, or is not that of the store's other hosts.
@@ -100,7 +102,7 @@ var (
 
 var codes = []error{
 	ErrInvalid, ErrHost, ErrFull, ErrDraining, ErrClosed, ErrState, ErrNotFound,
-	ErrExists, ErrInUse, ErrLimit, ErrUnresponsive, ErrWritableVolume, ErrNoRemote, ErrRemoteKey,
+	ErrExists, ErrInUse, ErrLimit, ErrUnresponsive, ErrWritableVolume, ErrLost, ErrNoRemote, ErrRemoteKey,
 	ErrCommandNotFound, ErrCannotRun, ErrDetached,
 	ErrKernel, ErrCorrupt, ErrVersion, ErrCPU, ErrStale, ErrRootChanged,
 	ErrImageNotFound, ErrImageDenied, ErrImageInUse, ErrImageName, ErrImagePlatform, ErrImageDigest, ErrImageTruncated,

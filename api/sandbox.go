@@ -29,6 +29,14 @@ type Info struct {
 	// MissingSecrets names the secrets whose values are gone, as they are after a reboot, on
 	// another host and in a snapshot. Until the policy is set again, a request that needs one is refused.
 	MissingSecrets []string `json:"missing_secrets,omitempty"`
+	// Ended is when it stopped by itself.
+	Ended time.Time `json:"ended,omitzero"`
+	// Recover is as in [Spec], and Checkpointed when this worker took the last checkpoint that it has uploaded.
+	Recover      time.Duration `json:"recover,omitempty"`
+	Checkpointed time.Time     `json:"checkpointed,omitzero"`
+	// WentBack is when the checkpoint was taken that it was last recovered from. All that it did from then
+	// until the loss of its worker is undone.
+	WentBack time.Time `json:"went_back,omitzero"`
 	// PID is the VMM's, while there is one.
 	PID int `json:"pid,omitempty"`
 	// LastPause is how long the workload stood still for the latest snapshot or
@@ -55,7 +63,12 @@ type Usage struct {
 }
 
 // GuestUsage is what a guest says of its own memory and writable disk, in bytes.
-type GuestUsage struct{ MemoryUsed, MemoryTotal, DiskUsed, DiskTotal uint64 }
+type GuestUsage struct {
+	MemoryUsed  uint64 `json:"memory_used"`
+	MemoryTotal uint64 `json:"memory_total"`
+	DiskUsed    uint64 `json:"disk_used"`
+	DiskTotal   uint64 `json:"disk_total"`
+}
 
 // Device holds the counters of one of a sandbox's devices. They count as [Usage] does.
 type Device struct {

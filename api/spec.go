@@ -82,8 +82,13 @@ type Spec struct {
 	// Progress hears how far the pull of an image has come.
 	Progress func(ImageProgress) `json:"-"`
 
-	// The last two are for a daemon alone, and the library refuses them.
+	// The rest are for a daemon alone, and the library refuses them.
 
+	// Name stands for the sandbox's ID among its owner's. It is up to 63 letters, digits, dots, dashes and underscores.
+	Name string `json:"name,omitempty"`
+	// Recover has a fleet upload a checkpoint this often, from a second to a day, and resume the last one
+	// elsewhere if the sandbox's worker is lost. Forks and snapshots do not inherit it.
+	Recover time.Duration `json:"recover,omitempty"`
 	// PublicPorts lets HTTP requests reach the guest's ports without a token.
 	PublicPorts bool `json:"public_ports,omitempty"`
 	// IdempotencyKey makes a repeated create return the same sandbox, while that exists.

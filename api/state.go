@@ -1,6 +1,9 @@
 package api
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 // State is where a sandbox is in its life.
 type State string
@@ -27,6 +30,31 @@ type Notice struct {
 	Sandbox string     `json:"sandbox,omitempty"`
 	// Detail is the cause, or a snapshot's name.
 	Detail string `json:"detail,omitempty"`
+	// By says who asked for a removal, if a daemon knows.
+	By string `json:"by,omitempty"`
+}
+
+// Ending says when and why a sandbox was removed.
+type Ending struct {
+	Sandbox string    `json:"sandbox"`
+	Time    time.Time `json:"time"`
+	// Cause and By are as in its last [Notice].
+	Cause string `json:"cause"`
+	By    string `json:"by,omitempty"`
+	// Failure is why it had stopped by itself before that, and Failed when.
+	Failure string    `json:"failure,omitempty"`
+	Failed  time.Time `json:"failed,omitzero"`
+}
+
+// Why completes "it was removed".
+func (e *Ending) Why() string {
+	switch e.Cause {
+	case "timeout":
+		return "when its timeout passed"
+	case "asked":
+		return "by " + cmp.Or(e.By, "request")
+	}
+	return "because " + e.Cause
 }
 
 // NoticeKind says what happened.
@@ -49,6 +77,8 @@ const (
 	NoticeRestarted   NoticeKind = "restarted"
 	NoticePolicySet   NoticeKind = "policy_set"
 	NoticeEnded       NoticeKind = "ended"
+	// NoticeRecovered follows the resume of a checkpoint, whose time is its Detail.
+	NoticeRecovered NoticeKind = "recovered"
 	// NoticeHeld means that a guest's write has found the host's disk full, and waits for
 	// room. NoticeReleased means that it has gone on.
 	NoticeHeld     NoticeKind = "held"

@@ -51,10 +51,11 @@ func (m *Machine) serveVCPU(c *vcpu) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for m.cause == nil {
-		if m.paused {
+		if m.paused || m.hasLapsed() {
 			m.changed.Wait()
 			continue
 		}
+		c.SetImmediateExit(false)
 		c.thread = thread
 		m.running++
 		m.mu.Unlock()
@@ -74,6 +75,9 @@ func (m *Machine) serveVCPU(c *vcpu) {
 // and so cannot be saved, until KVM_RUN has been entered again.
 func (m *Machine) runUntilSignal(c *vcpu) error {
 	for {
+		if m.hasLapsed() {
+			c.SetImmediateExit(true)
+		}
 		reason, err := c.Run()
 		if err != nil {
 			return fmt.Errorf("%w: vCPU %d: %w", ErrExit, c.id, err)

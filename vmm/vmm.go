@@ -13,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
@@ -91,6 +92,9 @@ type Machine struct {
 	paused  bool
 	running int   // vCPUs that are not parked
 	cause   error // why the machine has ended
+	// until is as in RunUntil, or 0 for ever. Changing it needs mu.
+	until  atomic.Int64
+	expiry *time.Timer
 }
 
 // New makes a machine.
@@ -181,7 +185,6 @@ func (m *Machine) resumeVCPUs() {
 	m.paused = false
 	for _, c := range m.vcpus {
 		_ = c.NotifyPaused() // refused until the guest has set up its clock
-		c.SetImmediateExit(false)
 	}
 	m.changed.Broadcast()
 }

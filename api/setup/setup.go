@@ -98,8 +98,14 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// RemoteCredentials are the keys to an S3 store. Only temporary ones have a SessionToken.
-type RemoteCredentials struct{ AccessKey, SecretKey, SessionToken string }
+// RemoteCredentials are the keys to an S3 store.
+type RemoteCredentials struct {
+	// Only temporary keys have a SessionToken.
+	AccessKey, SecretKey, SessionToken string
+	// Ambient, with no AccessKey, takes the first of these that is set up: a web identity, the shared
+	// credentials file, a container's role, and the instance's. Keys that expire are renewed.
+	Ambient bool
+}
 
 // Upstream says how allowed traffic leaves the host. The zero value dials directly.
 type Upstream struct {

@@ -8,16 +8,17 @@ package control
 import (
 	"errors"
 	"syscall"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/vmm"
 )
 
 // Version is the protocol's version. VersionDevices is the first with OpDevices, the
-// Alarm and Machine.Model. Version 3 adds Marks and Device.Held, version 4 RootDeltas, and
-// version 5 an OpLoad with more layers than were prepared, and Hurried.
+// Alarm and Machine.Model. Version 3 adds Marks and Device.Held, version 4 RootDeltas,
+// version 5 an OpLoad with more layers than were prepared, and Hurried, and version 6 Until.
 const (
-	Version        = 5
+	Version        = 6
 	VersionDevices = 2
 )
 
@@ -36,8 +37,11 @@ const (
 	KVMFD     = 4
 )
 
-// Op names a request. All but OpConnect get one reply.
+// Op names a request. All but OpConnect and OpExtend get one reply.
 type Op string
+
+// IsOneWay reports whether a request gets no reply, and so need not wait its turn.
+func (op Op) IsOneWay() bool { return op == OpConnect || op == OpExtend }
 
 // The requests.
 const (
@@ -52,8 +56,10 @@ const (
 	OpLoad Op = "load"
 	// OpConnect joins Stream to the agent.
 	OpConnect Op = "connect"
-	OpPause   Op = "pause"
-	OpResume  Op = "resume"
+	// OpExtend lets a machine that was loaded with an Until run to a later one.
+	OpExtend Op = "extend"
+	OpPause  Op = "pause"
+	OpResume Op = "resume"
 	// OpDraft writes memory to MemoryOut while the guest runs, for an OpSnapshot
 	// to the same file that has Prepared set.
 	OpDraft Op = "draft"
@@ -110,8 +116,10 @@ type Message struct {
 	Paused   bool     `json:",omitempty"`
 	Prepared bool     `json:",omitempty"`
 	Hurried  bool     `json:",omitempty"`
-	Error    *Error   `json:",omitempty"`
-	Devices  []Device `json:",omitempty"`
+	// Until, if set, is the time on the host's CLOCK_BOOTTIME from which the vCPUs stand still.
+	Until   time.Duration `json:",omitempty"`
+	Error   *Error        `json:",omitempty"`
+	Devices []Device      `json:",omitempty"`
 
 	Blob  []byte `json:"-"`
 	Files Files  `json:"-"`

@@ -46,6 +46,7 @@ func Rules() []jailer.Rule {
 		jailer.Allow("eventfd2", unix.SYS_EVENTFD2, "queue notifications and interrupts"),
 		jailer.Allow("epoll_create1", unix.SYS_EPOLL_CREATE1, "the device loops"),
 		jailer.Allow("getrandom", unix.SYS_GETRANDOM, "the entropy device"),
+		jailer.Allow("clock_gettime", unix.SYS_CLOCK_GETTIME, "whether a worker's lease has lapsed", jailer.Is(0, unix.CLOCK_BOOTTIME)),
 
 		// Memory. With no mprotect either, no new code can ever run.
 		jailer.Allow("mmap", unix.SYS_MMAP, "guest memory, vCPU state and the heap; never executable",

@@ -90,7 +90,7 @@ func serve(conn *control.Conn, handle func(request, reply *control.Message) erro
 		reply.Error = control.NewError(handle(request, reply))
 		request.Files.Close()
 		// A stream that cannot be connected is closed, which says enough.
-		if request.Op != control.OpConnect {
+		if !request.Op.IsOneWay() {
 			_ = conn.Send(reply) // if the engine has gone, Receive says so
 		}
 	}
@@ -101,7 +101,7 @@ func serve(conn *control.Conn, handle func(request, reply *control.Message) erro
 		if err != nil {
 			return
 		}
-		if request.Op != control.OpConnect {
+		if !request.Op.IsOneWay() {
 			drafting.Wait()
 		}
 		if request.Op == control.OpDraft {
@@ -131,6 +131,7 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		}
 		s.loaded = true
 		go s.reportEnd()
+		s.machine.RunUntil(r.Until)
 		s.setPaused(r.Paused)
 		return nil
 	case !s.loaded:
@@ -141,6 +142,8 @@ func (s *server) handle(r, reply *control.Message) (err error) {
 		for _, stream := range r.Files.Take(control.Stream) {
 			err = s.vsock.Connect(protocol.AgentPort, stream)
 		}
+	case control.OpExtend:
+		s.machine.RunUntil(r.Until)
 	case control.OpPause:
 		s.setPaused(true)
 	case control.OpResume:
