@@ -119,6 +119,10 @@ func (a *agent) serve(stream *os.File, order uint64) {
 		if err = a.processes.run(conn, &r); err == nil {
 			return
 		}
+	case protocol.OpLog:
+		if err = a.processes.log(conn, &r); err == nil {
+			return
+		}
 	case protocol.OpInput, protocol.OpSignal, protocol.OpKill, protocol.OpResize:
 		err = a.processes.control(&r)
 	case protocol.OpProcesses:

@@ -8,7 +8,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
 
-// With nobody attached, the latest output is kept, within these limits.
+// The latest output is kept while nobody is attached, and always for a command that was started so.
 const (
 	maxBacklog     = 256 << 10
 	maxAllBacklogs = 4 << 20
@@ -29,6 +29,11 @@ type output struct {
 	mu      sync.Mutex // held while sending
 	backlog []chunk
 	size    int
+	// With keep, the backlog starts with some chunks that have been sent. dropped counts those that have left it.
+	keep    bool
+	sent    int
+	dropped uint64
+	changed chan struct{} // nil unless a log is being followed
 	exit    *protocol.Exit
 }
 
@@ -40,11 +45,14 @@ func (o *output) attach(conn *protocol.Conn) (finished bool) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for len(o.backlog) > 0 {
-		if conn.SendData(o.backlog[0].kind, o.backlog[0].data) != nil {
+	for o.sent < len(o.backlog) {
+		if conn.SendData(o.backlog[o.sent].kind, o.backlog[o.sent].data) != nil {
 			return false
 		}
-		o.dropOldest()
+		o.sent++
+		if !o.keep {
+			o.dropOldest()
+		}
 	}
 	if o.exit != nil {
 		return conn.Send(protocol.Reply{Exit: o.exit}) == nil
@@ -61,11 +69,16 @@ func (o *output) write(kind protocol.Kind, b *protocol.Buffer, n int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if conn := o.conn.Load(); conn != nil {
-		if conn.SendBuffer(kind, b, n) == nil {
+		switch {
+		case conn.SendBuffer(kind, b, n) != nil:
+			o.detach(conn)
+		case !o.keep:
 			return
+		default:
+			o.sent++
 		}
-		o.detach(conn)
 	}
+	defer o.wakeLocked()
 	o.backlog = append(o.backlog, chunk{kind, bytes.Clone(b.Data()[:n])})
 	o.charge(n + chunkOverhead)
 	for len(o.backlog) > 0 && (o.size > maxBacklog || allBacklogs.Load() > maxAllBacklogs) {
@@ -78,6 +91,7 @@ func (o *output) finish(exit *protocol.Exit) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.exit = exit
+	o.wakeLocked()
 	conn := o.conn.Swap(nil)
 	if conn == nil {
 		return false
@@ -97,7 +111,7 @@ func (o *output) discard() {
 func (o *output) dropOldest() {
 	o.charge(-len(o.backlog[0].data) - chunkOverhead)
 	o.backlog[0] = chunk{}
-	o.backlog = o.backlog[1:]
+	o.backlog, o.sent, o.dropped = o.backlog[1:], max(o.sent-1, 0), o.dropped+1
 }
 
 func (o *output) charge(n int) {

@@ -42,6 +42,7 @@ type process struct {
 func newProcess(c *protocol.Command, l *launch) *process {
 	p := &process{args: c.Args, label: c.Label, terminal: c.Terminal != nil, stdin: l.stdin, stdout: l.stdout, stderr: l.stderr}
 	p.ended, p.finished = make(chan struct{}), make(chan struct{})
+	p.output.keep = c.Detach
 	p.pumps.Add(1)
 	if p.stderr != nil {
 		p.pumps.Add(1)

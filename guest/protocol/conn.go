@@ -20,11 +20,13 @@ import (
 
 const (
 	// Version is the protocol's version, which the agent states when it boots.
-	Version = 4
+	Version = 5
 	// VersionSync is the first with OpSync.
 	VersionSync = 2
 	// VersionOptions is the first with [Options], OpPrepare, and marks in a watch.
 	VersionOptions = 3
+	// VersionLog is the first with OpLog.
+	VersionLog = 5
 	// SetupPort is the host's port that the agent calls once, at boot.
 	SetupPort = 1
 	// AgentPort is the guest's port for requests.

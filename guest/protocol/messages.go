@@ -98,6 +98,9 @@ const (
 	// back, and last a Reply with Exit. A process outlives the connection.
 	OpStart  Op = "start"
 	OpAttach Op = "attach"
+	// OpLog is as OpAttach, but sends the output that has been kept and takes none of it away. With All it goes on
+	// until the process ends. Its Exit is empty.
+	OpLog Op = "log"
 	// OpInput writes Input to Process, and closes its input if All is set.
 	OpInput Op = "input"
 	// OpSignal sends Signal to Process, or with All to its group. OpKill ends

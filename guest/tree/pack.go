@@ -38,18 +38,32 @@ func Describe(name, location string, info fs.FileInfo) (*protocol.Entry, error) 
 
 // Pack sends the entries of the tree at root, which is followed if it is a
 // link. The caller sends the last reply, with the error if there is one.
-func Pack(conn *protocol.Conn, root string) error {
-	root, err := filepath.EvalSymlinks(root)
+func Pack(conn *protocol.Conn, root string) error { return Upload{Root: root}.pack(conn) }
+
+// Send is Pack, with the last reply if all went well.
+func Send(conn *protocol.Conn, root string) error { return Upload{Root: root}.Send(conn) }
+
+// Upload is a tree to send. Its functions may be nil.
+type Upload struct {
+	Root string
+	// Skips is asked of each name below Root, from the top down, before that is opened.
+	Skips func(name string, isDir bool) (bool, error)
+	// Progress hears the totals so far.
+	Progress func(files, bytes int64)
+}
+
+func (u Upload) pack(conn *protocol.Conn) error {
+	root, err := filepath.EvalSymlinks(u.Root)
 	if err != nil {
 		return err
 	}
-	p := packer{conn: conn, links: map[[2]uint64]protocol.Text{}}
+	p := packer{Upload: u, conn: conn, links: map[[2]uint64]protocol.Text{}}
 	return p.pack(".", root)
 }
 
-// Send is Pack, with the last reply if all went well.
-func Send(conn *protocol.Conn, root string) error {
-	if err := Pack(conn, root); err != nil {
+// Send sends the tree, and its last reply if all went well.
+func (u Upload) Send(conn *protocol.Conn) error {
+	if err := u.pack(conn); err != nil {
 		return err
 	}
 	return conn.Send(protocol.Reply{})
@@ -64,13 +78,15 @@ type inode struct {
 }
 
 type packer struct {
-	conn  *protocol.Conn
-	links map[[2]uint64]protocol.Text // the first name of each file that has several
+	Upload
+	files, bytes int64
+	conn         *protocol.Conn
+	links        map[[2]uint64]protocol.Text // the first name of each file that has several
 }
 
 func (p *packer) pack(name, location string) error {
 	entry, f, err := p.open(name, location)
-	if name != "." && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, errSpecial)) {
+	if name != "." && (errors.Is(err, fs.ErrNotExist) || errors.Is(err, errSpecial) || errors.Is(err, errSkipped)) {
 		return nil // a process that is still running may remove files
 	}
 	if err != nil {
@@ -81,7 +97,8 @@ func (p *packer) pack(name, location string) error {
 		return err
 	}
 	if !entry.Mode.IsDir() {
-		return cmp.Or(p.conn.SendAll(f))
+		p.files++
+		return cmp.Or(p.conn.SendAll(counted{f, p}))
 	}
 	if isKernelView(f) {
 		return nil
@@ -98,7 +115,23 @@ func (p *packer) pack(name, location string) error {
 	return err
 }
 
-var errSpecial = errors.New("neither a regular file nor a folder")
+type counted struct {
+	file *os.File
+	*packer
+}
+
+func (c counted) Read(data []byte) (int, error) {
+	n, err := c.file.Read(data)
+	if c.bytes += int64(n); c.Progress != nil {
+		c.Progress(c.files, c.bytes)
+	}
+	return n, err
+}
+
+var (
+	errSpecial = errors.New("neither a regular file nor a folder")
+	errSkipped = errors.New("left out")
+)
 
 // open describes a file, and opens it unless it is a symbolic link.
 func (p *packer) open(name, location string) (_ *protocol.Entry, f *os.File, err error) {
@@ -108,6 +141,11 @@ func (p *packer) open(name, location string) (_ *protocol.Entry, f *os.File, err
 	}
 	if info.Mode().Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
 		return nil, nil, fmt.Errorf("%s is %w", location, errSpecial)
+	}
+	if p.Skips != nil && name != "." {
+		if skips, err := p.Skips(name, info.IsDir()); skips || err != nil {
+			return nil, nil, cmp.Or(err, errSkipped)
+		}
 	}
 	entry, err := Describe(name, location, info)
 	if err != nil || entry.Target != "" {
