@@ -54,6 +54,7 @@ type Options struct {
 	ICount    bool          // advance the host's clock 1 ns per instruction
 	Shares    []string      // folders where writes reach this machine
 	StateDisk string        // a file that keeps /scratch; default a fresh disk
+	Tap       string        // an interface of this machine to join a network card to; default none
 	Timeout   time.Duration // counted from the host's start; default none
 }
 
@@ -136,6 +137,8 @@ func (o *Options) normalizeHardware() error {
 		return errors.New("SMT needs an even number of CPUs")
 	case intel && o.Memory > maxIntelMemory:
 		return errors.New("an Intel host has at most 2G of memory")
+	case o.Tap != "" && (intel || len(o.Tap) > 15 || strings.Trim(o.Tap, "abcdefghijklmnopqrstuvwxyz0123456789-") != ""):
+		return errors.New("only AMD's host takes a tap, whose name is up to 15 lower-case letters, digits and dashes")
 	case intel && o.ICount:
 		return errors.New("only AMD's host has the instruction clock")
 	}

@@ -28,6 +28,7 @@ Flags:
                       at most 2G, its default
   --share DIR         let writes under DIR reach this machine; repeatable
   --state-disk FILE   keep /scratch in FILE, which is made if need be
+  --tap NAME          give it a network card on this tap, which the command sets up
   --timeout DURATION  end the command after this long, such as 90s or 10m
   --icount            advance the clock 1 ns per instruction, so timings repeat
 
@@ -64,6 +65,10 @@ func ParseArgs(args []string) (Options, error) {
 	flags.Func("state-disk", "", func(path string) error {
 		opts.StateDisk = path
 		return notEmpty(path, "path")
+	})
+	flags.Func("tap", "", func(name string) error {
+		opts.Tap = name
+		return notEmpty(name, "name")
 	})
 	flags.DurationVar(&opts.Timeout, "timeout", 0, "")
 	flags.BoolVar(&opts.SMT, "smt", false, "")

@@ -1,7 +1,9 @@
 package emulate
 
 import (
+	"crypto/sha256"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -89,6 +91,13 @@ func qemuArgs(opts Options, kernel hostKernel) []string {
 	}
 	for i, dir := range opts.Shares {
 		args = append(args, "-virtfs", export(mountTag(1+i), dir))
+	}
+	if opts.Tap != "" {
+		// Hosts on one bridge need different addresses.
+		sum := sha256.Sum256([]byte(opts.Tap))
+		args = append(args,
+			"-netdev", "tap,id=card,script=no,downscript=no,ifname="+opts.Tap,
+			"-device", "virtio-net-pci,netdev=card,romfile=,mac="+net.HardwareAddr(append([]byte{2}, sum[:5]...)).String())
 	}
 	if opts.ICount {
 		args = append(args, "-icount", "shift=0")
