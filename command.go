@@ -45,7 +45,8 @@ type Cmd struct {
 
 	ctx      context.Context
 	box      *Sandbox
-	attached *Process // for a Cmd from Attach
+	attached *Process         // for a Cmd from Attach or Log
+	joining  protocol.Request // and its request
 	call     *machine.Call
 	pipes    []io.Closer
 	done     chan struct{} // closed once err is set
@@ -70,7 +71,7 @@ func (s *Sandbox) Entrypoint(ctx context.Context, args ...string) *Cmd {
 
 func (c *Cmd) request(detach bool) (*protocol.Request, error) {
 	if c.attached != nil {
-		return &protocol.Request{Op: protocol.OpAttach, Process: c.attached.ID}, nil
+		return &c.joining, nil
 	}
 	if len(c.Args) == 0 || c.Args[0] == "" {
 		return nil, fmt.Errorf("%w command: there is none", ErrInvalid)

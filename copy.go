@@ -3,12 +3,12 @@ package bulkhead
 import (
 	"context"
 	"fmt"
-	"os"
 	"path"
 	"path/filepath"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/guest/tree"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/ignore"
 )
 
 // CopyIn streams a file or a folder of the host into the guest, with its modes,
@@ -18,10 +18,15 @@ import (
 // file becomes guestPath, or goes into it if it is a folder or ends in a slash.
 // A relative guestPath starts from the sandbox's working folder.
 func (s *Sandbox) CopyIn(ctx context.Context, hostPath, guestPath string) error {
-	_, err := os.Stat(hostPath)
+	return s.CopyInWith(ctx, hostPath, guestPath, CopyOptions{})
+}
+
+// CopyInWith is CopyIn with filters and progress.
+func (s *Sandbox) CopyInWith(ctx context.Context, hostPath, guestPath string, options CopyOptions) error {
+	filter, err := ignore.New(hostPath, options)
 	if err == nil {
 		err = s.inner().Unpack(ctx, guestPath, filepath.Base(hostPath), func(conn *protocol.Conn) (_, err error) {
-			return nil, tree.Send(conn, hostPath)
+			return nil, tree.Upload{Root: hostPath, Skips: filter.Skips, Progress: options.Progress}.Send(conn)
 		})
 	}
 	if err != nil {

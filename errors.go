@@ -16,6 +16,7 @@ var (
 	ErrLimit          = api.ErrLimit
 	ErrUnresponsive   = api.ErrUnresponsive
 	ErrWritableVolume = api.ErrWritableVolume
+	ErrLost           = api.ErrLost
 	ErrNoRemote       = api.ErrNoRemote
 	ErrRemoteKey      = api.ErrRemoteKey
 )

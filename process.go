@@ -22,8 +22,9 @@ type Process struct {
 	Args     []string
 	Label    string
 	Terminal bool
-	// Exited says whether it had when it was listed.
-	Exited bool
+	// Exited says whether it had when it was listed, and ExitCode is then as in [ExitError].
+	Exited   bool
+	ExitCode int
 
 	box *Sandbox
 }
@@ -38,8 +39,14 @@ func (s *Sandbox) Processes(ctx context.Context) ([]*Process, error) {
 		for _, arg := range p.Args {
 			size += len(arg) + 16
 		}
+		var code int
+		if p.Exit != nil {
+			if exit, failed := errors.AsType[*ExitError](p.Exit.Err()); failed {
+				code = exit.Code
+			}
+		}
 		return &Process{
-			ID: p.ID, PID: p.PID, Args: protocol.Convert[string](p.Args), Label: string(p.Label), Terminal: p.Terminal, Exited: p.Exit != nil, box: s,
+			ExitCode: code, ID: p.ID, PID: p.PID, Args: protocol.Convert[string](p.Args), Label: string(p.Label), Terminal: p.Terminal, Exited: p.Exit != nil, box: s,
 		}, size + len(p.Label), true
 	})
 }
@@ -51,7 +58,15 @@ func (s *Sandbox) Process(id uint64) *Process { return &Process{ID: id, box: s} 
 // attached. Its output starts with what the guest has kept. If ctx ends or a write
 // fails, the Cmd detaches and the process goes on.
 func (p *Process) Attach(ctx context.Context) *Cmd {
-	return &Cmd{Args: p.Args, Label: p.Label, ctx: ctx, box: p.box, attached: p}
+	return &Cmd{Args: p.Args, Label: p.Label, ctx: ctx, box: p.box, attached: p, joining: protocol.Request{Op: protocol.OpAttach, Process: p.ID}}
+}
+
+// Log prepares a Cmd that gives the output that the guest has kept, and takes none of it away. With follow it
+// goes on until the process exits. Its Wait does not say how that ended.
+func (p *Process) Log(ctx context.Context, follow bool) *Cmd {
+	c := p.Attach(ctx)
+	c.joining.Op, c.joining.All = protocol.OpLog, follow
+	return c
 }
 
 // Wait attaches, discards the output, and returns as [Cmd.Wait] does.

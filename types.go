@@ -55,6 +55,9 @@ type SnapshotOptions = api.SnapshotOptions
 // ForkOptions describes forks to make.
 type ForkOptions = api.ForkOptions
 
+// CopyOptions says what a copy in leaves out, and who hears of its progress.
+type CopyOptions = api.CopyOptions
+
 // CopyLimits bounds what a copy out takes from a guest.
 type CopyLimits = api.CopyLimits
 
@@ -144,6 +147,7 @@ const (
 	NoticeRestarted   = api.NoticeRestarted
 	NoticePolicySet   = api.NoticePolicySet
 	NoticeEnded       = api.NoticeEnded
+	NoticeRecovered   = api.NoticeRecovered
 	NoticeHeld        = api.NoticeHeld
 	NoticeReleased    = api.NoticeReleased
 	NoticeClosed      = api.NoticeClosed

@@ -20,15 +20,9 @@ func (p *Parent) BoundMemory(limit int64) error {
 		if _, bounded := readNumber(p.dir + "/memory.max"); bounded {
 			return nil
 		}
-		var host unix.Sysinfo_t
-		if err := unix.Sysinfo(&host); err != nil {
-			return os.NewSyscallError("sysinfo", err)
-		}
-		limit = int64(host.Totalram) * int64(host.Unit)
-		for dir := path.Dir(p.dir); strings.HasPrefix(dir, mountpoint); dir = path.Dir(dir) {
-			if above, bounded := readNumber(dir + "/memory.max"); bounded {
-				limit = min(limit, above)
-			}
+		var err error
+		if limit, err = p.memoryAbove(); err != nil {
+			return err
 		}
 		limit -= max(limit/10, min(512<<20, limit/4))
 	}
@@ -36,6 +30,21 @@ func (p *Parent) BoundMemory(limit int64) error {
 		return fmt.Errorf("cgroups: bound the sandboxes' memory: %w", err)
 	}
 	return nil
+}
+
+// memoryAbove returns what the host and the cgroups above allow.
+func (p *Parent) memoryAbove() (int64, error) {
+	var host unix.Sysinfo_t
+	if err := unix.Sysinfo(&host); err != nil {
+		return 0, os.NewSyscallError("sysinfo", err)
+	}
+	limit := int64(host.Totalram) * int64(host.Unit)
+	for dir := path.Dir(p.dir); strings.HasPrefix(dir, mountpoint); dir = path.Dir(dir) {
+		if above, bounded := readNumber(dir + "/memory.max"); bounded {
+			limit = min(limit, above)
+		}
+	}
+	return limit, nil
 }
 
 // MemoryShare returns how much of their bound the parent's groups hold, from 0 to 1. Page

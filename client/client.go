@@ -14,10 +14,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/url"
 	"strings"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
@@ -33,6 +35,9 @@ const (
 	uploadBuffer = 64 << 10
 )
 
+// ErrIncomplete comes along with a fleet's listing that lacks some workers' part.
+var ErrIncomplete = errors.New("the answer is incomplete")
+
 // Config says which daemon to talk to. The zero value is the default socket.
 type Config struct {
 	// Address is the path of a Unix socket, or an http or https URL.
@@ -41,6 +46,8 @@ type Config struct {
 	Key string
 	// TLS defaults to trusting the host's roots.
 	TLS *tls.Config
+	// WentBack, if set, is called for each answer about a sandbox that a fleet has recovered, with its checkpoint's time.
+	WentBack func(time.Time)
 	// Wrap, if set, may put a transport of its own around the client's, as for tracing.
 	Wrap func(http.RoundTripper) http.RoundTripper
 }
@@ -50,6 +57,7 @@ type Client struct {
 	base, key string
 	pool      *http.Transport
 	transport http.RoundTripper
+	wentBack  func(time.Time)
 }
 
 // New returns a client. It does not connect yet.
@@ -58,7 +66,10 @@ func New(config Config) (*Client, error) {
 	// HTTP/2 cannot carry Dial's upgrade.
 	pool := &http.Transport{TLSClientConfig: config.TLS, MaxIdleConnsPerHost: 32, Protocols: new(http.Protocols)}
 	pool.Protocols.SetHTTP1(true)
-	c := &Client{base: strings.TrimSuffix(address, "/"), key: config.Key, pool: pool, transport: pool}
+	c := &Client{base: strings.TrimSuffix(address, "/"), key: config.Key, pool: pool, transport: pool, wentBack: config.WentBack}
+	if i := strings.IndexFunc(config.Key, func(r rune) bool { return r <= ' ' || r > '~' }); i >= 0 {
+		return nil, fmt.Errorf("%w API key: it has the stray character %+q, as from a line ending or a paste; give the key alone", api.ErrInvalid, []rune(config.Key[i:])[0])
+	}
 	if !strings.Contains(address, "://") {
 		c.base = "http://localhost"
 		pool.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -90,9 +101,15 @@ func (c *Client) send(ctx context.Context, method, path string, header http.Head
 	}
 	response, err := c.transport.RoundTrip(request)
 	if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" && ctx.Err() == nil {
+		if errors.Is(err, fs.ErrPermission) {
+			return nil, fmt.Errorf(`may not open the daemon's socket; use sudo, or join the group that "bulkhead serve --socket-group" names: %w`, err)
+		}
 		return nil, fmt.Errorf(`cannot reach the daemon, which "bulkhead serve" starts: %w`, err)
 	} else if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	if to, err := time.Parse(time.RFC3339, response.Header.Get(wire.HeaderWentBack)); err == nil && c.wentBack != nil {
+		c.wentBack(to)
 	}
 	if response.StatusCode < http.StatusMultipleChoices {
 		return response, nil
@@ -118,7 +135,13 @@ func (c *Client) exchange(ctx context.Context, method, path string, header http.
 	if err != nil {
 		return err
 	}
-	return receive(response, out)
+	if err := receive(response, out); err != nil {
+		return err
+	}
+	if missing := response.Header.Get(wire.HeaderMissing); missing != "" {
+		return fmt.Errorf("%w: the workers %s do not answer", ErrIncomplete, missing)
+	}
+	return nil
 }
 
 // upload streams what write writes, and receives out as JSON unless that is nil.
@@ -162,9 +185,4 @@ func (c *Client) do(ctx context.Context, method, path string, in any) error {
 func fetch[T any](ctx context.Context, c *Client, method, path string, in any) (out T, err error) {
 	err = c.exchange(ctx, method, path, http.Header{}, in, &out)
 	return out, err
-}
-
-// segment keeps a name to one part of a path, whatever it holds.
-func segment(name string) string {
-	return "/" + strings.ReplaceAll(url.PathEscape(cmp.Or(name, " ")), ".", "%2E")
 }

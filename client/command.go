@@ -40,6 +40,18 @@ type Command struct {
 	Timeout time.Duration
 }
 
+// encode returns the first frame of a request.
+func (cmd *Command) encode(detach bool) ([]byte, error) {
+	first, err := protocol.AppendMessage(nil, wire.Command{
+		Args: protocol.Convert[protocol.Text](cmd.Args), Env: protocol.Convert[protocol.Text](cmd.Env), Dir: protocol.Text(cmd.Dir), User: protocol.Text(cmd.User),
+		Terminal: cmd.Terminal, Stdin: cmd.Stdin != nil, Detach: detach, Timeout: cmd.Timeout,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("%w command: %w", api.ErrInvalid, err)
+	}
+	return first, nil
+}
+
 // Process is a command that has been started.
 type Process struct {
 	// PID is its id in the guest.
@@ -63,12 +75,9 @@ type Process struct {
 // Start starts a command. Call Wait or Detach afterwards. If ctx ends before the command does,
 // it is killed with every process that it started, and Wait returns ctx's cause.
 func (c *Client) Start(ctx context.Context, id string, cmd Command) (*Process, error) {
-	first, err := protocol.AppendMessage(nil, wire.Command{
-		Args: protocol.Convert[protocol.Text](cmd.Args), Env: protocol.Convert[protocol.Text](cmd.Env),
-		Dir: protocol.Text(cmd.Dir), User: protocol.Text(cmd.User), Terminal: cmd.Terminal, Stdin: cmd.Stdin != nil, Timeout: cmd.Timeout,
-	})
+	first, err := cmd.encode(false)
 	if err != nil {
-		return nil, fmt.Errorf("%w command: %w", api.ErrInvalid, err)
+		return nil, err
 	}
 	p := c.newProcess(ctx, id, cmd.Stdout, cmd.Stderr)
 	p.owned = true

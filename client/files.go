@@ -10,13 +10,13 @@ import (
 	"log/slog"
 	"net/http"
 	"net/url"
-	"os"
 	"path/filepath"
 	"strconv"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/guest/tree"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/ignore"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
@@ -35,7 +35,16 @@ func (c *Client) Open(ctx context.Context, id, name string) (io.ReadCloser, erro
 
 // WriteFile makes or replaces a guest's file, which appears whole or not at all. It makes its folders.
 func (c *Client) WriteFile(ctx context.Context, id, name string, content io.Reader, mode fs.FileMode) error {
-	query := url.Values{"path": {name}, "mode": {strconv.FormatUint(uint64(mode.Perm()), 8)}}
+	return c.writeFile(ctx, id, name, content, strconv.FormatUint(uint64(mode.Perm()), 8))
+}
+
+// ReplaceFile is WriteFile with the mode that the file has, or 0o644 for a new one.
+func (c *Client) ReplaceFile(ctx context.Context, id, name string, content io.Reader) error {
+	return c.writeFile(ctx, id, name, content, "keep")
+}
+
+func (c *Client) writeFile(ctx context.Context, id, name string, content io.Reader, mode string) error {
+	query := url.Values{"path": {name}, "mode": {mode}}
 	return c.upload(ctx, filePath(id, "/files", query), "application/octet-stream", nil, func(w io.Writer) error {
 		_, err := io.Copy(w, content)
 		return err
@@ -48,11 +57,16 @@ func (c *Client) WriteFile(ctx context.Context, id, name string, content io.Read
 // A folder's content goes into the folder guestPath, which is made if need be. A
 // file becomes guestPath, or goes into it if it is a folder or ends in a slash.
 func (c *Client) CopyIn(ctx context.Context, id, localPath, guestPath string) error {
-	_, err := os.Stat(localPath)
+	return c.CopyInWith(ctx, id, localPath, guestPath, CopyOptions{})
+}
+
+// CopyInWith is CopyIn with filters and progress.
+func (c *Client) CopyInWith(ctx context.Context, id, localPath, guestPath string, options CopyOptions) error {
+	filter, err := ignore.New(localPath, options)
 	if err == nil {
 		query := url.Values{"path": {guestPath}, "name": {filepath.Base(localPath)}}
 		err = c.upload(ctx, filePath(id, "/tree", query), wire.StreamType, nil, func(w io.Writer) error {
-			return tree.Send(wire.Frames(nil, w), localPath)
+			return tree.Upload{Root: localPath, Skips: filter.Skips, Progress: options.Progress}.Send(wire.Frames(nil, w))
 		})
 	}
 	if err != nil {

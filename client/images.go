@@ -27,7 +27,7 @@ func (c *Client) PullImage(ctx context.Context, name string) (ImageInfo, error) 
 // ImportImage stores a tar stream under name. It holds an OCI layout, a docker save archive or
 // a plain root, and may be compressed with gzip or zstd. A key may not.
 func (c *Client) ImportImage(ctx context.Context, archive io.Reader, name string) (info ImageInfo, err error) {
-	err = c.upload(ctx, "/images"+segment(name), "application/x-tar", &info, func(w io.Writer) error {
+	err = c.upload(ctx, "/images"+wire.Segment(name), "application/x-tar", &info, func(w io.Writer) error {
 		_, err := io.Copy(w, archive)
 		return err
 	})
@@ -41,12 +41,12 @@ func (c *Client) Images(ctx context.Context) ([]ImageInfo, error) {
 
 // RemoveImage removes an image. A key may remove only its own.
 func (c *Client) RemoveImage(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/images"+segment(name), nil)
+	return c.do(ctx, http.MethodDelete, "/images"+wire.Segment(name), nil)
 }
 
 // FollowPull is PullImage, and reports its progress on the caller's goroutine.
 func (c *Client) FollowPull(ctx context.Context, name string, progress func(ImageProgress)) (ImageInfo, error) {
-	last, err := c.transfer(ctx, "/images"+segment(name)+"/pull", struct{}{}, progress)
+	last, err := c.transfer(ctx, "/images"+wire.Segment(name)+"/pull", struct{}{}, progress)
 	if err != nil {
 		return ImageInfo{}, err
 	}
@@ -55,13 +55,13 @@ func (c *Client) FollowPull(ctx context.Context, name string, progress func(Imag
 
 // TagImage gives an image another name. For a key, that is a name of its own.
 func (c *Client) TagImage(ctx context.Context, name, newName string) (ImageInfo, error) {
-	return fetch[ImageInfo](ctx, c, http.MethodPost, "/images"+segment(name)+"/tag", wire.Name{Name: newName})
+	return fetch[ImageInfo](ctx, c, http.MethodPost, "/images"+wire.Segment(name)+"/tag", wire.Name{Name: newName})
 }
 
 // ExportImage writes an image to w as a tar file of an OCI layout. After an error, discard
 // what w has got.
 func (c *Client) ExportImage(ctx context.Context, name string, w io.Writer) error {
-	response, err := c.send(ctx, http.MethodGet, "/images"+segment(name)+"/archive", nil, nil)
+	response, err := c.send(ctx, http.MethodGet, "/images"+wire.Segment(name)+"/archive", nil, nil)
 	if err != nil {
 		return err
 	}
@@ -75,7 +75,7 @@ func (c *Client) ExportImage(ctx context.Context, name string, w io.Writer) erro
 // PushImage has the daemon send an image to a registry, and returns the digest of its manifest
 // there. The push ends with ctx.
 func (c *Client) PushImage(ctx context.Context, name string, options PushOptions) (digest string, err error) {
-	last, err := c.transfer(ctx, "/images"+segment(name)+"/push", options, options.Progress)
+	last, err := c.transfer(ctx, "/images"+wire.Segment(name)+"/push", options, options.Progress)
 	return last.Digest, err
 }
 
@@ -96,7 +96,7 @@ func (c *Client) transfer(ctx context.Context, path string, in any, progress fun
 		case err != nil:
 			return line, cmp.Or(context.Cause(ctx), fmt.Errorf("the daemon's answer broke off: %w", err))
 		case line.Error != nil:
-			return line, (*Error)(line.Error)
+			return line, &Error{Status: line.Error.Status, Failure: line.Error.Failure, Reason: line.Error.Reason}
 		case line.Progress == nil:
 			return line, nil
 		case progress != nil:

@@ -9,16 +9,18 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"math"
 	"net/http"
 	"net/url"
 	"strconv"
+	"time"
 	"unicode/utf8"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
-func sandboxPath(id string) string { return "/sandboxes" + segment(id) }
+func sandboxPath(id string) string { return "/sandboxes" + wire.Segment(id) }
 
 // Create makes a sandbox, and returns once it takes commands.
 func (c *Client) Create(ctx context.Context, spec Spec) (box Sandbox, err error) {
@@ -27,6 +29,9 @@ func (c *Client) Create(ctx context.Context, spec Spec) (box Sandbox, err error)
 	}
 	if !utf8.ValidString(fmt.Sprint(spec.Env, spec.Labels, spec.Dir, spec.User, spec.RootFS, spec.Volumes)) {
 		return box, fmt.Errorf("%w spec: the daemon's API needs its variables, labels and paths in UTF-8", api.ErrInvalid)
+	}
+	if limit := spec.Limits.CPU; math.IsNaN(limit) || math.IsInf(limit, 0) {
+		return box, fmt.Errorf("%w CPU limit %v: use 0.01 to 1024", api.ErrInvalid, limit)
 	}
 	policy, err := wire.NewPolicy(spec.Policy)
 	if err != nil {
@@ -40,12 +45,12 @@ func (c *Client) Create(ctx context.Context, spec Spec) (box Sandbox, err error)
 	return box, err
 }
 
-// Sandboxes lists the caller's sandboxes, oldest first.
+// Sandboxes lists the caller's sandboxes, oldest first. With [ErrIncomplete] it returns the others.
 func (c *Client) Sandboxes(ctx context.Context) ([]Sandbox, error) {
 	return fetch[[]Sandbox](ctx, c, http.MethodGet, "/sandboxes", nil)
 }
 
-// Sandbox describes a sandbox.
+// Sandbox describes a sandbox. Here and elsewhere, id may be a sandbox's name, or a start of its ID that no other has.
 func (c *Client) Sandbox(ctx context.Context, id string) (Sandbox, error) {
 	return fetch[Sandbox](ctx, c, http.MethodGet, sandboxPath(id), nil)
 }
@@ -84,6 +89,16 @@ func (c *Client) Resume(ctx context.Context, id string) error {
 // Restart boots a sandbox afresh on its own disk, even one that has ended.
 func (c *Client) Restart(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodPost, sandboxPath(id)+"/restart", nil)
+}
+
+// SetTimeout gives a sandbox that long from now. Zero is no limit.
+func (c *Client) SetTimeout(ctx context.Context, id string, timeout time.Duration) error {
+	return c.do(ctx, http.MethodPut, sandboxPath(id)+"/timeout", wire.Timeout{Timeout: timeout})
+}
+
+// Denials returns the first 256 distinct things that a sandbox's policy has denied.
+func (c *Client) Denials(ctx context.Context, id string) ([]api.Denial, error) {
+	return fetch[[]api.Denial](ctx, c, http.MethodGet, sandboxPath(id)+"/denials", nil)
 }
 
 // Drain suspends every sandbox, and has the daemon start no more. A key may not.
@@ -130,7 +145,8 @@ func (c *Client) SetPolicy(ctx context.Context, id string, p Policy) error {
 }
 
 // Events returns every event from now on, of one sandbox or, if id is empty, of all
-// the caller's. The sequence ends with an error, and holds a connection until then.
+// the caller's. The sequence ends when that one is removed, or else with an error, and holds a connection
+// until then. For a day after a removal it has only the events that say why.
 func (c *Client) Events(ctx context.Context, id string) (iter.Seq2[Event, error], error) {
 	response, err := c.send(ctx, http.MethodGet, "/events?sandbox="+url.QueryEscape(id), nil, nil) //nolint:bodyclose // the sequence does
 	if err != nil {
@@ -144,11 +160,25 @@ func (c *Client) Events(ctx context.Context, id string) (iter.Seq2[Event, error]
 				yield(Event{}, cmp.Or(context.Cause(ctx), fmt.Errorf("the daemon ended the events: %w", err)))
 				return
 			}
-			if !yield(event, nil) {
+			if !yield(event, nil) || id != "" && event.Kind == api.NoticeRemoved {
 				return
 			}
 		}
 	}, nil
+}
+
+// Port sends an HTTP request to a guest's port. Only the path and the query of its URL are used.
+func (c *Client) Port(box *Sandbox, port uint16, request *http.Request) (*http.Response, error) {
+	target, err := url.Parse(c.base + request.URL.RequestURI())
+	if err != nil {
+		return nil, err
+	}
+	request = request.Clone(request.Context())
+	request.URL, request.Host = target, ""
+	request.Header.Set("E2b-Sandbox-Id", box.ID)
+	request.Header.Set("E2b-Sandbox-Port", strconv.Itoa(int(port)))
+	request.Header.Set("E2b-Traffic-Access-Token", box.PortToken)
+	return c.transport.RoundTrip(request)
 }
 
 // Dial connects to a TCP port on a guest's localhost. ctx bounds only this call. The

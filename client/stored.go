@@ -3,6 +3,8 @@ package client
 import (
 	"context"
 	"net/http"
+
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // Snapshots lists the caller's snapshots, oldest first.
@@ -12,7 +14,7 @@ func (c *Client) Snapshots(ctx context.Context) ([]Snapshot, error) {
 
 // RemoveSnapshot removes a snapshot.
 func (c *Client) RemoveSnapshot(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/snapshots"+segment(name), nil)
+	return c.do(ctx, http.MethodDelete, "/snapshots"+wire.Segment(name), nil)
 }
 
 // CreateVolume makes an empty volume.
@@ -27,5 +29,5 @@ func (c *Client) Volumes(ctx context.Context) ([]Volume, error) {
 
 // RemoveVolume removes a volume that no sandbox has.
 func (c *Client) RemoveVolume(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/volumes"+segment(name), nil)
+	return c.do(ctx, http.MethodDelete, "/volumes"+wire.Segment(name), nil)
 }

@@ -27,5 +27,5 @@ func (c *Client) Templates(ctx context.Context) ([]Template, error) {
 
 // RemoveTemplate removes a template, or with NAME:TAG one tag.
 func (c *Client) RemoveTemplate(ctx context.Context, name string) error {
-	return c.do(ctx, http.MethodDelete, "/templates"+segment(name), nil)
+	return c.do(ctx, http.MethodDelete, "/templates"+wire.Segment(name), nil)
 }

@@ -25,6 +25,9 @@ type PortRange = api.PortRange
 // Secret is a value that the gateway adds to TLS requests, in place of the placeholder that the guest holds.
 type Secret = api.Secret
 
+// CopyOptions says what a copy in leaves out, and who hears of its progress.
+type CopyOptions = api.CopyOptions
+
 // CopyLimits bounds what a copy out takes from a guest.
 type CopyLimits = api.CopyLimits
 
@@ -53,6 +56,7 @@ type ExitError = api.ExitError
 type Sandbox struct {
 	// A key is not told the PID, Image or Snapshot.
 	api.Info
+	Name string `json:"name,omitempty"`
 	// Error is why it has ended.
 	Error string `json:"error,omitempty"`
 	// Owner names the key that made it. It is empty for the operator.
@@ -65,10 +69,16 @@ type Sandbox struct {
 
 // Stats holds a running or paused sandbox's counters.
 type Stats struct {
-	Devices []Device `json:"devices"`
+	Usage api.Usage `json:"usage"`
+	// Guest is nil if the guest is paused, or does not answer.
+	Guest *api.GuestUsage `json:"guest,omitempty"`
+	// These count what has passed the gateway.
+	BytesSent     uint64   `json:"bytes_sent"`
+	BytesReceived uint64   `json:"bytes_received"`
+	Devices       []Device `json:"devices"`
 }
 
-// Event is a change in a sandbox's life, or one of the two kinds below.
+// Event is a change in a sandbox's life, or one of the kinds below.
 type Event struct {
 	api.Notice
 	Network *api.Event `json:"network,omitempty"`
@@ -77,6 +87,8 @@ type Event struct {
 const (
 	// EventNetwork carries a record of the network's audit.
 	EventNetwork api.NoticeKind = "network"
+	// EventGap means that the events of one of a fleet's workers may be missing from now on, until it answers again.
+	EventGap api.NoticeKind = "gap"
 	// EventOverflow is the last that a reader gets if it has fallen behind.
 	EventOverflow api.NoticeKind = "overflow"
 )
@@ -92,4 +104,6 @@ type Error struct {
 	api.Failure
 	// Reason tells apart refusals that share a status.
 	Reason string `json:"error_code,omitempty"`
+	// Ending is set if the sandbox that was not found has been removed within a day.
+	Ending *api.Ending `json:"ending,omitempty"`
 }

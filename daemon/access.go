@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 )
 
@@ -22,8 +23,8 @@ const (
 	headerKey       = "X-API-Key"
 	headerToken     = "X-Access-Token"
 	headerPortToken = "E2B-Traffic-Access-Token"
-	headerSandbox   = "E2B-Sandbox-Id"
-	headerPort      = "E2B-Sandbox-Port"
+	headerSandbox   = fleet.HeaderSandbox
+	headerPort      = fleet.HeaderPort
 
 	// maxInFlight bounds a key's open requests, and apart from them those to its guests' ports.
 	maxInFlight = 4096

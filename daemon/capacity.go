@@ -2,12 +2,15 @@ package daemon
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"strings"
 
+	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/build"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/image"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
 )
 
 // load is what some sandboxes take.
@@ -29,6 +32,10 @@ type claim struct {
 	seed string
 	// once is a create's idempotency key.
 	once string
+	// name is that of the sandbox that it is for, if it has one.
+	name string
+	// elsewhere is what the key has on a fleet's other workers.
+	elsewhere load
 	// image is the stored name of the key's own image that it is for.
 	image string
 	done  chan struct{}
@@ -37,7 +44,8 @@ type claim struct {
 // reserve grants a claim, until release. If a sandbox has its idempotency key, it
 // returns that instead.
 func (s *Server) reserve(ctx context.Context, who caller, c *claim) (existing *sandbox, err error) {
-	c.owner, c.done = who.Name, make(chan struct{})
+	other := routingOf(ctx).elsewhere
+	c.owner, c.done, c.elsewhere = who.Name, make(chan struct{}), load{other.Sandboxes, other.CPUs, other.Memory, other.Disk}
 	for {
 		existing, rival, err := s.tryReserve(who, c)
 		if rival == nil {
@@ -55,13 +63,14 @@ func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *cla
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	quota := c.quota
+	quota.add(c.elsewhere)
 	quota.disk += s.tenant(c.owner).storedBytes
-	claimed := map[string]bool{}
+	claimed, named := map[string]bool{}, false
 	for other := range s.claims {
 		if other.owner != c.owner {
 			continue
 		}
-		if c.once != "" && other.once == c.once {
+		if c.once != "" && other.once == c.once || c.name != "" && other.name == c.name {
 			return nil, other, nil
 		}
 		quota.add(other.quota)
@@ -74,7 +83,13 @@ func (s *Server) tryReserve(who caller, c *claim) (existing *sandbox, rival *cla
 		if c.once != "" && b.first.Once == c.once {
 			return b, nil, nil
 		}
-		quota.add(b.load)
+		named = named || c.name != "" && b.first.Name == c.name
+		if s.worker.counts(b) {
+			quota.add(b.load)
+		}
+	}
+	if named {
+		return nil, nil, causedBy(api.ErrExists, http.StatusConflict, fmt.Sprintf("a sandbox named %q already exists; remove it, or choose another name", c.name))
 	}
 	type bound struct {
 		what               string
@@ -107,19 +122,15 @@ func (s *Server) release(c *claim) {
 func (s *Server) countStored() {
 	s.counting.Lock()
 	defer s.counting.Unlock()
-	totals, snapshots := s.catalog.Bytes(), map[string][]string{}
+	totals, snapshots := s.catalog.Bytes(), s.engine.SnapshotBytes(func(api.Snapshot) bool { return true })
 	for _, v := range s.volumes(theOperator) {
 		totals[v.Labels[labelOwner]] += v.Size
-	}
-	for _, snapshot := range s.storedSnapshots() {
-		owner := snapshot.Labels[labelOwner]
-		snapshots[owner] = append(snapshots[owner], snapshot.Name)
 	}
 	all, _ := s.keys.List()                   // one that cannot be read can ask for nothing
 	images, _ := s.engine.ImageStore().List() // a listing logs those that cannot be read
 	for _, key := range all {
-		totals[key.Name] += s.engine.SnapshotBytes(snapshots[key.Name]...)
-		totals[key.Name] += s.imageAndCacheBytes(key.Name, images) + s.uploads.size(key.Name)
+		totals[key.Name] += snapshots[key.Name]
+		totals[key.Name] += s.imageAndCacheBytes(key, images) + s.uploads.size(key.Name)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -133,8 +144,9 @@ func (s *Server) countStored() {
 
 // imageAndCacheBytes counts once each layer of a key's own images, its templates', those that it has
 // pulled, and the steps that its builds have cached.
-func (s *Server) imageAndCacheBytes(key string, all []image.Info) int64 {
-	held, _ := s.keys.Images(key) // a key that cannot read these can get no image
+func (s *Server) imageAndCacheBytes(whose keys.Key, all []image.Info) int64 {
+	key := whose.Name
+	held, _ := s.heldImages(whose) // a key that cannot read these can get no image
 	prefix := templates.ImagePrefix(key)
 	var its []image.Info
 	for _, info := range all {

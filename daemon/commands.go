@@ -45,7 +45,7 @@ func (s *Server) startCommand(c *call) error {
 	cmd := c.box.library.Command(context.Background(), "")
 	cmd.Args, cmd.Env = protocol.Convert[string](in.Args), protocol.Convert[string](in.Env)
 	cmd.Dir, cmd.User, cmd.Terminal = string(in.Dir), string(in.User), in.Terminal
-	if in.Stdin {
+	if in.Stdin && !in.Detach {
 		input := newInput(c, request, end)
 		defer input.close()
 		cmd.Stdin = input
@@ -55,6 +55,10 @@ func (s *Server) startCommand(c *call) error {
 	note := process.Note{Dir: cmd.Dir}
 	if in.Timeout != 0 {
 		note.Deadline = time.Now().Add(in.Timeout)
+	}
+	if in.Detach {
+		cmd.KeepStdin, note.Stdin = in.Stdin, in.Stdin
+		return s.startInBackground(c, cmd, note)
 	}
 	f, err := c.box.commands.Start(cmd, note)
 	if err != nil {

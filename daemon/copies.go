@@ -95,11 +95,18 @@ func (s *Server) readFile(c *call) error {
 func (s *Server) writeFile(c *call) error {
 	r, end := s.untilStop(c.r)
 	defer end()
-	mode, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("mode"), "644"), 8, 9)
-	if err != nil {
-		return invalid("the mode is from 0 to 777, in octal")
-	}
 	files, name := fileOf(c, r)
+	asked := cmp.Or(r.URL.Query().Get("mode"), "644")
+	if asked == "keep" {
+		asked = "644"
+		if info, err := files.Stat(name); err == nil {
+			asked = strconv.FormatUint(uint64(info.Mode().Perm()), 8)
+		}
+	}
+	mode, err := strconv.ParseUint(asked, 8, 9)
+	if err != nil {
+		return invalid(`the mode is from 0 to 777, in octal, or "keep"`)
+	}
 	if err = files.MkdirAll(path.Dir(name), 0o755); err == nil {
 		err = files.WriteFile(name, r.Body, fs.FileMode(mode))
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 )
@@ -34,6 +35,8 @@ type order struct {
 	spec      api.Spec
 	record    record
 	retention time.Duration
+	// asked is the name that the request has for its root, if any.
+	asked string
 	// filesOnTimeout has a timeout keep no memory.
 	filesOnTimeout bool
 	// noNetwork is set if the root is a snapshot that has no network device.
@@ -47,6 +50,13 @@ type order struct {
 // useTemplate makes name the root, if it is the first of these: one of the caller's snapshots or
 // templates, one of the daemon's flags, or one of the operator's public templates.
 func (s *Server) useTemplate(who caller, o *order, name string) (found bool, err error) {
+	if found, err = s.lookUpTemplate(who, o, name); !found && err == nil && s.syncCatalog(s.stopping) {
+		return s.lookUpTemplate(who, o, name)
+	}
+	return found, err
+}
+
+func (s *Server) lookUpTemplate(who caller, o *order, name string) (found bool, err error) {
 	o.record.Template = name
 	snapshot, err := s.snapshot(who, name)
 	if err == nil {
@@ -98,6 +108,9 @@ func (o *order) useSnapshot(snapshot *api.Snapshot) {
 }
 
 func (s *Server) mount(who caller, o *order, name, path string, readOnly bool) error {
+	if err := s.engine.CheckVolumes(); err != nil {
+		return err
+	}
 	volume, err := s.volume(who, name)
 	o.spec.Volumes = append(o.spec.Volumes, api.Mount{Volume: volume.Name, Path: path, ReadOnly: readOnly})
 	o.record.Volumes = append(o.record.Volumes, e2bMount{name, path})
@@ -116,6 +129,7 @@ func fingerprint(seed string, request any) string {
 func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 	spec, r := o.spec, o.record
 	r.Owner, r.Seed, r.Once = c.Name, rand.Text(), c.r.Header.Get(headerOnce)
+	r.Name, spec.Name, spec.Recover, c.creates = spec.Name, "", 0, true
 	switch {
 	case len(r.Once) > maxOnce || !utf8.ValidString(r.Once):
 		return nil, invalid("an idempotency key is up to %d bytes of UTF-8", maxOnce)
@@ -124,11 +138,14 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 	case r.Once != "":
 		r.Request = fingerprint(r.Seed, request)
 	}
-	if err := checkMetadata(spec.Labels); err != nil {
+	if err := errors.Join(checkMetadata(spec.Labels), checkName(r.Name)); err != nil {
 		return nil, err
 	}
 	size := loadOf(1, cmp.Or(spec.CPUs, api.DefaultCPUs), cmp.Or(spec.Memory, api.DefaultMemory), cmp.Or(spec.Disk, api.DefaultDisk))
-	room := &claim{quota: size, seed: r.Seed, once: r.Once}
+	room := &claim{quota: size, seed: r.Seed, once: r.Once, name: r.Name}
+	if routingOf(c.ctx).role == fleet.RoleFind {
+		return nil, s.findOnce(c, r.Once)
+	}
 	existing, err := s.reserve(c.ctx, c.caller, room)
 	switch {
 	case err != nil:
@@ -150,7 +167,7 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 	}
 
 	var box *engine.Sandbox
-	if extras := (engine.Extras{Tenant: r.encode(), Retention: o.retention, FilesOnTimeout: o.filesOnTimeout}); o.template != nil {
+	if extras := (engine.Extras{Tenant: r.encode(), Retention: o.retention, Recover: o.spec.Recover, FilesOnTimeout: o.filesOnTimeout}); o.template != nil {
 		box, err = s.catalog.Start(c.ctx, o.template, spec, extras)
 	} else {
 		extras.NoPull = true
@@ -159,7 +176,25 @@ func (s *Server) create(c *call, o *order, request any) (*sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.worker.noteRoot(c.Name, o.asked)
 	return s.wrap(box), nil
+}
+
+// findOnce tells a router whether an idempotency key has made a sandbox here, or is making one.
+func (s *Server) findOnce(c *call, once string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	made := false
+	for other := range s.claims {
+		made = made || other.owner == c.Name && other.once == once
+	}
+	for _, b := range s.sandboxes {
+		made = made || b.owner == c.Name && b.first.Once == once
+	}
+	if !made {
+		return errAskAnother
+	}
+	return c.found(s.worker.Name)
 }
 
 // fork makes n copies, or none. They belong to their parent's owner. A zero timeout is the parent's.
@@ -168,7 +203,7 @@ func (s *Server) fork(c *call, n int, timeout time.Duration) ([]*sandbox, error)
 		return nil, invalid("the count of forks is from 1 to %d", api.MaxForks)
 	}
 	parent, r := c.box, c.box.first
-	r.Seed, r.Once, r.Request = rand.Text(), "", ""
+	r.Seed, r.Name, r.Once, r.Request = rand.Text(), "", "", ""
 	room := &claim{quota: loadOf(n, int(parent.load.cpus), parent.load.memory, parent.load.disk), seed: r.Seed}
 	if _, err := s.reserve(c.ctx, c.caller, room); err != nil {
 		return nil, err

@@ -22,10 +22,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/api/setup"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
@@ -33,7 +36,6 @@ import (
 )
 
 const (
-	maxHeaderBytes = 64 << 10
 	// changeTime is how long calls that change something have to finish at a stop. The
 	// rest, whose clients may have stopped reading, then have lastWords.
 	changeTime = 30 * time.Second
@@ -59,6 +61,12 @@ type Config struct {
 	User string
 	// Domain makes PORT-ID.Domain the name of a guest's port.
 	Domain string
+	// Keys is the folder of API keys. The default is the state folder's own.
+	Keys string
+	// Worker, if set, makes it one of a fleet's.
+	Worker *Worker
+	// Tracer, if set, gets a span for each request.
+	Tracer trace.Tracer
 }
 
 // Server is a daemon.
@@ -71,8 +79,11 @@ type Server struct {
 	catalog  *templates.Catalog
 	builds   templateBuilds
 	uploads  uploads
+	endings  endings
+	worker   *worker // nil outside a fleet
 	mux      *http.ServeMux
 	events   events
+	sessions sessions
 	meters   *meters
 	searches *rate.Limiter
 	document func() ([]byte, error)
@@ -122,6 +133,7 @@ func open(config Config, o engine.Options) (_ *Server, err error) {
 	s := &Server{
 		config: config, log: cmp.Or(config.Engine.Logger, slog.Default()),
 		searches:  rate.NewLimiter(searchRate, searchRate),
+		sessions:  sessions{all: map[string]*session{}},
 		document:  sync.OnceValues(OpenAPI),
 		sandboxes: map[string]*sandbox{}, claims: map[*claim]bool{}, tenants: map[string]*tenant{}, leases: map[string]*lease{},
 	}
@@ -138,31 +150,47 @@ func open(config Config, o engine.Options) (_ *Server, err error) {
 			audit(e)
 		}
 	}
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	if config.Worker != nil {
+		s.worker = newWorker(s, *config.Worker, s.log)
+		o.Fleet, s.ceiling.isHost = s.worker.forEngine(), policy.OrCluster(s.ceiling.isHost, s.worker.isCluster)
+	}
 	if s.engine, err = engine.Open(o); err != nil {
+		s.worker.close()
 		return nil, err
 	}
 	s.keys = keys.In(s.engine.Store().Path(), s.engine.Store().User())
-	s.stopping, s.stop = context.WithCancel(context.Background())
+	s.keys.Path = cmp.Or(config.Keys, s.keys.Path)
 	s.catalog = &templates.Catalog{Engine: s.engine, Admit: s.admitTemplate, Lifetime: s.stopping}
 	s.uploads = uploads{dir: s.engine.Store().Path(uploadsDir), secret: rand.Text()}
 	s.uploads.prune(true)
+	s.endings = endings{s.engine.Store().Path(endingsDir)}
+	s.endings.prune()
+	go s.watchKeys()
+	go s.pruneHourly()
+	if w := s.worker; w != nil {
+		s.catalog.Fleet = &templates.Fleet{Worker: w.Name, Exists: w.exists}
+		w.start()
+		return s, nil
+	}
 	s.countStored()
 	s.list(s.stopping) // so that suspended sandboxes count against quotas, and have their deadlines
-	go s.watchKeys()
 	go s.resumeDrained()
-	go s.pruneUploads()
-	if config.Engine.Remote != "" {
-		go s.pruneRemote()
-	}
 	return s, nil
 }
 
-func (s *Server) pruneRemote() {
+func (s *Server) pruneHourly() {
 	for {
 		select {
 		case <-s.stopping.Done():
 			return
 		case <-time.After(pruneEvery):
+		}
+		s.uploads.prune(false)
+		s.endings.prune()
+		s.countStored()
+		if s.config.Engine.Remote == "" || s.worker != nil {
+			continue
 		}
 		if _, err := s.engine.PruneRemote(s.stopping); err != nil && s.stopping.Err() == nil {
 			s.log.Warn("could not prune the remote store", "error", err)
@@ -173,8 +201,10 @@ func (s *Server) pruneRemote() {
 // Close leaves the sandboxes running, for the next daemon.
 func (s *Server) Close() error {
 	s.stop()
+	s.sessions.wait()
 	s.transfers.wait()
 	s.builds.end(func(templates.Name) bool { return true })
+	defer s.worker.close()
 	return s.engine.Close()
 }
 
@@ -183,16 +213,10 @@ type operatorKey struct{}
 // Serve serves until ctx ends or a listener fails. Whoever connects to a Unix socket
 // is the operator.
 func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) (err error) {
-	server := &http.Server{
-		Handler: s, Protocols: new(http.Protocols), ErrorLog: slog.NewLogLogger(s.log.Handler(), slog.LevelWarn),
-		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 10 * time.Minute,
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, operatorKey{}, conn.LocalAddr().Network() == "unix")
-		},
+	server := envd.NewServer(s, s.log)
+	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, operatorKey{}, conn.LocalAddr().Network() == "unix")
 	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetHTTP2(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
 	failed := make(chan error, len(listeners))
 	for _, l := range listeners {
 		go func() { failed <- server.Serve(l) }()
@@ -234,6 +258,9 @@ func (s *Server) ready(*call, *none) (none, error) {
 	}
 	if s.engine.Draining() {
 		return none{}, api.ErrDraining
+	}
+	if why := s.worker.whyUnready(); why != nil {
+		return none{}, causedBy(api.ErrHost, http.StatusServiceUnavailable, "the worker is not ready: "+why.Error())
 	}
 	return none{}, nil
 }

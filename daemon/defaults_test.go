@@ -28,6 +28,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/splice"
 )
 
 func TestTheZeroCallerOwnsNothing(t *testing.T) {
@@ -137,7 +138,7 @@ func TestSpliceEndsWhenAHalfClosedSideHasGone(t *testing.T) {
 	visitor, guest := pair(), pair()
 	_, err := io.WriteString(visitor[0], "last words")
 	require.NoError(t, errors.Join(err, visitor[0].Close()))
-	Splice(visitor[1], guest[1])
+	splice.Join(visitor[1], guest[1])
 	got, err := io.ReadAll(guest[0])
 	require.NoError(t, err)
 	assert.Equal(t, "last words", string(got))

@@ -13,8 +13,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/openapi"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/tracing"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // access says what opens a route.
@@ -33,6 +36,8 @@ type route struct {
 	access access
 	// streams is set if it lasts as long as its client likes, so that a stop does not wait for it.
 	streams bool
+	// bearer takes the key as a bearer token too.
+	bearer bool
 	// pattern, if set, is what the mux matches in place of the path, which would clash with another.
 	pattern string
 	serve   func(*Server, *call) error
@@ -46,6 +51,14 @@ type call struct {
 	r   *http.Request
 	// box is the sandbox that the request names, which is the caller's.
 	box *sandbox
+	// creates is set for a request that makes a sandbox from no other.
+	creates bool
+	duplex  bool
+}
+
+// readWhileAnswering lets the answer begin before the request has been read.
+func (c *call) readWhileAnswering() {
+	c.duplex = http.NewResponseController(c.w).EnableFullDuplex() == nil && c.r.ProtoMajor == 1
 }
 
 // seenThrough is for a change that a client which gives up must not leave half made.
@@ -76,6 +89,9 @@ func handle[In, Out any](pattern, summary string, status int, f func(*Server, *c
 			}
 		}
 		out, err := f(s, c, &in)
+		if routingOf(c.ctx).routed && c.r.Method != http.MethodGet && c.Name != "" {
+			c.w.Header().Set(fleet.HeaderReport, s.worker.report(c.Name))
+		}
 		if err == nil && status == http.StatusNoContent {
 			c.w.WriteHeader(status)
 		} else if err == nil {
@@ -133,6 +149,11 @@ func unsupported(c *call) error {
 
 // ServeHTTP serves the API, and the guests' ports.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if s.worker != nil && fleet.IsFromPeer(r) {
+		if r = s.worker.serveRouted(w, r); r == nil {
+			return
+		}
+	}
 	if id, port := s.addressee(r); port != "" && port != guestPort {
 		s.respond(w, r, "ingress", func(c *call) error { return s.ingress(c, id, port) })
 	} else {
@@ -143,17 +164,28 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // dispatch is where every request to the API is authorised.
 func (s *Server) dispatch(c *call, r *route) (err error) {
 	if r.streams {
-		_ = http.NewResponseController(c.w).EnableFullDuplex() // HTTP/2 needs no telling
+		c.readWhileAnswering()
+	}
+	if r.bearer {
+		envd.AcceptBearer(c.r.Header)
 	}
 	switch r.access {
 	case byKey, byOperator:
 		c.caller, err = s.identify(c.r)
 	case byToken:
-		if id, _ := s.addressee(c.r); id == "" && r.Path == "/health" {
+		id, _ := s.addressee(c.r)
+		if id == "" && r.Path == "/health" {
 			c.w.WriteHeader(http.StatusNoContent)
 			return nil
 		}
-		err = s.identifyForGuest(c)
+		var leave func()
+		if leave, err = s.enter(c, id); err == nil {
+			defer leave()
+			err = s.identifyForGuest(c)
+		}
+		if err == nil && routingOf(c.ctx).role == fleet.RoleFind {
+			err = c.found(c.box.ID())
+		}
 	}
 	if err != nil {
 		return err
@@ -182,28 +214,56 @@ func (s *Server) dispatch(c *call, r *route) (err error) {
 		}
 	}
 	if id := c.r.PathValue("sandboxID"); id != "" {
-		if c.box, err = s.find(c, id); err != nil {
-			return err
+		if strings.HasPrefix(r.Path, own) {
+			if id, err = s.resolve(c, id); err != nil {
+				return err
+			}
+		}
+		// A router that asks all workers for a name waits for none.
+		if role := routingOf(c.ctx).role; role == fleet.RolePart {
+			c.box = s.lookup(id)
+		}
+		if c.box == nil || !c.owns(c.box.owner) {
+			leave, err := s.enter(c, id)
+			if err != nil {
+				return err
+			}
+			defer leave()
+			if c.box, err = s.find(c, id); err != nil {
+				return err
+			}
 		}
 	}
+	c.proceed()
 	return r.serve(s, c)
 }
 
 // respond runs serve, reports its failure unless it has begun a response, and logs it.
 func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, serve func(*call) error) {
-	c := &call{ctx: r.Context(), w: &response{ResponseWriter: w}, r: r}
+	r, endSpan := tracing.Serve(s.config.Tracer, r, name)
+	c := &call{ctx: r.Context(), r: r}
+	c.w = &response{ResponseWriter: w, call: c}
+	defer func() { endSpan(c.w.status, c.sandboxID()) }()
 	start := time.Now()
 	err := serve(c)
 	level := slog.LevelDebug
 	if err != nil && c.w.status == 0 {
+		if s.worker != nil {
+			err = s.worker.redirect(c, err)
+		}
 		failure := s.tell(c, err)
-		level = slog.LevelInfo
+		if failure.Status != http.StatusMisdirectedRequest {
+			level = slog.LevelInfo
+		}
 		if failure.Status == http.StatusInternalServerError {
 			level = slog.LevelError
 		}
 		if failure.Reason == reasonRate {
 			level = slog.LevelDebug
 			w.Header().Set("Retry-After", "1")
+		}
+		if c.duplex && r.ContentLength != 0 {
+			w.Header().Set("Connection", "close") // the server panics if it reuses one whose request was left unread
 		}
 		envd.WriteJSON(c.w, failure.Status, failure)
 	}
@@ -222,15 +282,26 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 	}
 }
 
-// response remembers its status.
+func (c *call) sandboxID() string {
+	if c.box == nil {
+		return ""
+	}
+	return c.box.ID()
+}
+
+// response remembers its status, and says if its sandbox has gone back.
 type response struct {
 	http.ResponseWriter
+	call   *call
 	status int
 }
 
 func (w *response) WriteHeader(status int) {
 	if status >= http.StatusOK {
 		w.status = status
+		if b := w.call.box; b != nil && !b.WentBack().IsZero() {
+			w.Header().Set(wire.HeaderWentBack, b.WentBack().Format(time.RFC3339Nano))
+		}
 	}
 	w.ResponseWriter.WriteHeader(status)
 }
@@ -245,9 +316,17 @@ func (w *response) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 }
 
 func (w *response) Write(data []byte) (int, error) {
-	w.status = cmp.Or(w.status, http.StatusOK)
+	if w.status == 0 {
+		w.WriteHeader(http.StatusOK)
+	}
 	return w.ResponseWriter.Write(data)
 }
+
+// Flush is for libraries that ask for an [http.Flusher].
+func (w *response) Flush() { _ = http.NewResponseController(w.ResponseWriter).Flush() } // the next write fails too
+
+// FlushError is for [http.ResponseController].
+func (w *response) FlushError() error { return http.NewResponseController(w.ResponseWriter).Flush() }
 
 // Unwrap is for [http.ResponseController].
 func (w *response) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -3,10 +3,15 @@ package daemon
 import "context"
 
 // Drain suspends every sandbox, and starts no more. Those that were running resume when
-// this state folder's daemon next starts, with the time that they had left.
+// this state folder's daemon next starts, with the time that they had left. A worker
+// moves them to the others.
 func (s *Server) Drain(ctx context.Context) error {
 	s.log.Info("draining")
-	if err := s.engine.Drain(ctx); err != nil {
+	drain := s.engine.Drain
+	if s.worker != nil {
+		drain = s.worker.drain
+	}
+	if err := drain(ctx); err != nil {
 		s.log.Error("some sandboxes could not be drained", "error", err)
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"encoding/json"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -113,6 +114,13 @@ func (b *sandbox) e2bDescribe() e2bSandbox {
 		e2bIdentity: b.e2bIdentity(&info), State: b.e2bState(), Started: info.Created, DiskMB: info.Disk >> 20,
 		Ends: cmp.Or(life.Parked, life.Deadline, info.Created.Add(api.MaxTimeout)), Metadata: info.Labels, Volumes: b.first.Volumes,
 	}
+	if info.Recover != 0 {
+		out.Metadata = map[string]string{labelRecover: info.Recover.String()}
+		maps.Copy(out.Metadata, info.Labels)
+		if !info.WentBack.IsZero() {
+			out.Metadata[labelWentBack] = info.WentBack.Format(time.RFC3339)
+		}
+	}
 	out.Lifecycle.AutoResume, out.Lifecycle.OnTimeout = life.AutoResume, "kill"
 	if life.SuspendOnTimeout {
 		out.Lifecycle.OnTimeout = "pause"
@@ -151,6 +159,14 @@ func (s *Server) e2bCreate(c *call, in *e2bCreate) (out e2bAccess, err error) {
 	o.filesOnTimeout = in.AutoPause && isFalse(in.AutoPauseMemory)
 	if o.filesOnTimeout && o.spec.AutoResume {
 		return out, invalid(`a pause that keeps no memory is never resumed by a request; leave out "autoResume" or "autoPauseMemory"`)
+	}
+	o.asked = in.Template
+	if text, asks := in.Metadata[labelRecover]; asks {
+		if o.spec.Recover, err = time.ParseDuration(text); err != nil {
+			return out, invalid("the metadata %s is the time between checkpoints, such as 30s", labelRecover)
+		}
+		o.spec.Labels = maps.Clone(in.Metadata)
+		delete(o.spec.Labels, labelRecover)
 	}
 	var badTimeout, badRetention, badEnv error
 	o.spec.Timeout, badTimeout = seconds(in.Timeout, e2bTimeout)

@@ -80,18 +80,6 @@ func (u *uploads) prune(starting bool) {
 	}
 }
 
-func (s *Server) pruneUploads() {
-	for {
-		select {
-		case <-s.stopping.Done():
-			return
-		case <-time.After(pruneEvery):
-		}
-		s.uploads.prune(false)
-		s.countStored()
-	}
-}
-
 // sign covers the key's ID, so a new key of that name has no use of old links.
 func (u *uploads) sign(who caller, hash, expires string) string {
 	mac := hmac.New(sha256.New, []byte(u.secret))
@@ -117,13 +105,17 @@ func (s *Server) e2bUploadLink(c *call, _ *none) (out e2bUploadLink, err error) 
 	if c.r.TLS != nil || c.r.Header.Get("X-Forwarded-Proto") == "https" {
 		link.Scheme = "https"
 	}
-	link.RawQuery = url.Values{"key": {c.Name}, "expires": {expires}, "signature": {s.uploads.sign(c.caller, hash, expires)}}.Encode()
+	query := url.Values{"key": {c.Name}, "expires": {expires}, "signature": {s.uploads.sign(c.caller, hash, expires)}}
+	if s.worker != nil {
+		query.Set("worker", s.worker.Name)
+	}
+	link.RawQuery = query.Encode()
 	return e2bUploadLink{touch(path), link.String()}, nil
 }
 
 func uploadRoute() *route {
 	return raw("PUT /uploads/{hash}", "Upload a build's files, to a signed link", http.StatusOK, openapi.Body{}, (*Server).receiveUpload).
-		takes(openapi.Body{Media: openapi.Bytes}).query("key", "expires", "signature")
+		takes(openapi.Body{Media: openapi.Bytes}).query("key", "expires", "signature", "worker")
 }
 
 // signer returns whom a link was made for.

@@ -6,6 +6,7 @@ import (
 	"iter"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/internal/engine/templates"
 )
@@ -79,6 +80,12 @@ func (s *Server) readBuild(c *call) (*templates.Build, []json.RawMessage, error)
 	b := r.Build(c.r.PathValue("buildID"))
 	if b == nil {
 		return nil, nil, missing("build", c.r.PathValue("buildID"))
+	}
+	if worker := s.catalog.Elsewhere(b); worker != "" {
+		return nil, nil, misdirected{worker}
+	}
+	if catalog := s.engine.Catalog(); catalog != nil && b.Status == templates.Ready && time.Since(b.Finished) < 5*catalog.Settling {
+		catalog.Settle(c.ctx) // so that a create which follows finds it on any worker
 	}
 	lines, err := s.catalog.Log(r.Name, b)
 	return b, lines, err

@@ -111,6 +111,9 @@ func (s *Server) describeError(err error) *client.Error {
 	if failure, ok := errors.AsType[*client.Error](err); ok {
 		return failure
 	}
+	if errors.As(err, new(misdirected)) {
+		return causedBy(nil, http.StatusMisdirectedRequest, err.Error())
+	}
 	if large, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return refuse(http.StatusRequestEntityTooLarge, "the request is over %d bytes", large.Limit)
 	}

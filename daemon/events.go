@@ -2,16 +2,20 @@ package daemon
 
 import (
 	"encoding/json"
+	"errors"
 	"net/http"
 	"sync"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
+	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 const (
-	eventsType = "application/x-ndjson"
+	eventsType = wire.EventsType
 	// maxUnread is how far a reader may fall behind before it is cut off.
 	maxUnread = 4096
 	// maxReaders is for each caller.
@@ -91,10 +95,21 @@ func (s *Server) publishNetwork(e api.Event) {
 
 func (s *Server) followEvents(c *call) error {
 	id := c.r.URL.Query().Get("sandbox")
-	if id != "" {
-		if _, err := s.find(c, id); err != nil {
+	var last *api.Ending
+	// A router has checked the sandbox, which may yet come here.
+	if id != "" && routingOf(c.ctx).role != fleet.RolePart {
+		var err error
+		if id, err = s.resolve(c, id); err == nil {
+			_, err = s.find(c, id)
+		}
+		if failure, ok := errors.AsType[*client.Error](err); ok && failure.Ending != nil {
+			last = failure.Ending
+		} else if err != nil {
 			return err
 		}
+	}
+	if last != nil {
+		return envd.WriteEnding(c.w, last)
 	}
 	r, err := s.events.subscribe(c.caller, id)
 	if err != nil {

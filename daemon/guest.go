@@ -5,34 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"strconv"
-	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 	"github.com/bulkhead-vm/bulkhead/daemon/internal/envd"
 )
 
 var guestPort = strconv.Itoa(envd.Port)
 
-// addressee returns the sandbox and the port that a request is for, if any. A host
-// name wins over headers, so that a guest's page cannot reach the API on its own origin.
 func (s *Server) addressee(r *http.Request) (id, port string) {
-	if s.config.Domain != "" {
-		label, ok := strings.CutSuffix(hostName(r.Host), "."+hostName(s.config.Domain))
-		if port, id, _ := strings.Cut(label, "-"); ok && id != "" && port != "" && strings.Trim(port, "0123456789") == "" {
-			return id, port
-		}
-	}
-	return r.Header.Get(headerSandbox), r.Header.Get(headerPort)
-}
-
-func hostName(address string) string {
-	if host, _, err := net.SplitHostPort(address); err == nil {
-		address = host
-	}
-	return strings.TrimSuffix(strings.ToLower(address), ".")
+	return fleet.Addressee(r, s.config.Domain)
 }
 
 // gone is E2B's answer for a sandbox that is not running.
@@ -41,11 +25,18 @@ func gone(why error) error { return causedBy(why, http.StatusBadGateway, envd.Go
 // searchForStranger is search, with a limit on how often the stores are asked.
 func (s *Server) searchForStranger(ctx context.Context, id string) (b *sandbox, err error) {
 	b = s.lookup(id)
-	if b == nil && s.searches.Allow() {
+	// In a fleet, one that is stored may be running elsewhere by now.
+	switch doubted := b == nil || s.worker != nil && (b.IsRemote() || b.IsFenced()); {
+	case doubted && s.searches.Allow():
 		b, err = s.search(ctx, id)
+	case doubted && s.worker != nil:
+		return nil, errAskAnother
 	}
-	if err == nil && b == nil {
+	switch {
+	case errors.As(err, new(removed)), err == nil && b == nil:
 		err = gone(missing("sandbox", id))
+	case errors.Is(err, api.ErrLost):
+		err = gone(err)
 	}
 	return b, err
 }

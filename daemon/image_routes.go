@@ -58,7 +58,8 @@ func transfer[In any](pattern, summary string, f func(*Server, *call, *In, progr
 		}
 		if err != nil {
 			s.log.Info("a transfer failed", "route", pattern, "key", c.Name, "error", err)
-			last = wire.Transfer{Error: (*wire.LateError)(s.tell(c, err))}
+			told := s.tell(c, err)
+			last = wire.Transfer{Error: &wire.LateError{Status: told.Status, Failure: told.Failure, Reason: told.Reason}}
 		}
 		lines.send(last)
 		return err
@@ -200,7 +201,7 @@ func (s *Server) listImages(c *call, _ *none) ([]api.ImageInfo, error) {
 	if c.operator {
 		return s.images(), nil
 	}
-	held, err := s.keys.Images(c.Name)
+	held, err := s.heldImages(c.Key)
 	shown := map[string]api.ImageInfo{}
 	for _, found := range s.images() {
 		owner, name := image.SplitOwned(found.Name)

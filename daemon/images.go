@@ -58,7 +58,7 @@ func (s *Server) obtainImage(ctx context.Context, who caller, name string, refre
 	if name, err = image.NormalName(name); err != nil {
 		return found, err
 	}
-	held, err := s.keys.Images(who.Name)
+	held, err := s.heldImages(who.Key)
 	if err != nil {
 		return found, err
 	}
@@ -103,7 +103,7 @@ func (s *Server) holdImage(ctx context.Context, who caller, get func() (api.Imag
 	if now, err := s.known(s.keys.Get(who.Name)); err != nil || now.ID != who.ID {
 		return api.ImageInfo{}, errStranger
 	}
-	if err := s.keys.AddImage(who.Name, found.Name, found.Digest); err != nil {
+	if err := s.addHeldImage(who.Key, found.Name, found.Digest); err != nil {
 		return found, fmt.Errorf("record the key's image: %w", err)
 	}
 	return found, nil
@@ -181,7 +181,7 @@ func (s *Server) openImage(who caller, name string) (*image.Image, error) {
 	if img, err := s.engine.OpenImage(own); !errors.Is(err, api.ErrImageNotFound) {
 		return img, err
 	}
-	held, err := s.keys.Images(who.Name)
+	held, err := s.heldImages(who.Key)
 	if err != nil {
 		return nil, err
 	}

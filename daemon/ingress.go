@@ -12,6 +12,9 @@ import (
 	"strings"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/splice"
+	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 // maxGuestHeaderBytes bounds the head of a guest's response.
@@ -53,6 +56,11 @@ func (s *Server) ingress(c *call, id, port string) error {
 	if err != nil {
 		return err
 	}
+	leave, err := s.enter(c, id)
+	if err != nil {
+		return err
+	}
+	defer leave()
 	b, err := s.searchForStranger(c.ctx, id)
 	if err != nil {
 		return err
@@ -80,6 +88,7 @@ func (s *Server) ingress(c *call, id, port string) error {
 			return err
 		}
 	}
+	c.proceed()
 	r, end := s.untilStop(c.r)
 	defer end()
 
@@ -101,14 +110,20 @@ func (s *Server) ingress(c *call, id, port string) error {
 				p.Out.Header.Del(headerToken)
 			}
 		},
+		// Or a guest could steer a router.
+		ModifyResponse: func(response *http.Response) error {
+			fleet.Strip(response.Header)
+			response.Header.Del(wire.HeaderWentBack)
+			return nil
+		},
 		// A connection that was kept would not survive a suspension.
 		Transport:     &http.Transport{DialContext: b.library.DialContext, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxGuestHeaderBytes},
 		FlushInterval: -1,
 		ErrorHandler:  func(_ http.ResponseWriter, _ *http.Request, failure error) { err = portClosed(port, failure) },
 		ErrorLog:      log.New(io.Discard, "", 0), // or a guest could fill the log
 	}
-	// A guest may answer before it has read the request. HTTP/2 needs no telling.
-	_ = http.NewResponseController(c.w).EnableFullDuplex()
+	// A guest may answer before it has read the request.
+	c.readWhileAnswering()
 	proxy.ServeHTTP(c.w, r)
 	return err
 }
@@ -147,6 +162,6 @@ func (s *Server) tunnel(c *call) error {
 	if _, err := io.CopyN(guest, buffered, int64(buffered.Reader.Buffered())); err != nil {
 		return err
 	}
-	Splice(conn, guest)
+	splice.Join(conn, guest)
 	return nil
 }

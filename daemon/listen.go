@@ -81,6 +81,11 @@ func ListenTCP(address string, certificate *tls.Certificate, plain bool) (net.Li
 	return tls.NewListener(l, &tls.Config{Certificates: []tls.Certificate{*certificate}, NextProtos: []string{"h2", "http/1.1"}}), nil
 }
 
+// ListenPeers listens for a fleet's routers and workers. It has no limit of connections, since they have theirs.
+func ListenPeers(address string, config *tls.Config) (net.Listener, error) {
+	return tls.Listen("tcp", address, config)
+}
+
 // limitedListener closes the connections that are over its limit. Unlike netutil's,
 // its connections keep their CloseWrite.
 type limitedListener struct {

@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/bulkhead-vm/bulkhead/api"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/boottime"
 )
 
 // meters are the Prometheus metrics. No label takes its value from a request.
@@ -17,6 +18,9 @@ type meters struct {
 	handler                   http.Handler
 	requests, events, network *prometheus.CounterVec
 	seconds                   *prometheus.HistogramVec
+	// These are a worker's.
+	moves  *prometheus.CounterVec
+	losses prometheus.Counter
 }
 
 func newMeters(s *Server) *meters {
@@ -31,7 +35,12 @@ func newMeters(s *Server) *meters {
 			Namespace: "bulkhead", Name: "request_seconds", Help: "How long requests took, streams included.", Buckets: prometheus.ExponentialBuckets(0.001, 4, 9),
 		}, []string{"route"}),
 	}
+	m.moves = counter("worker_moves_total", "Steps in moving sandboxes to other workers.", "result")
+	m.losses = prometheus.NewCounter(prometheus.CounterOpts{Name: "bulkhead_worker_losses_total", Help: "Other workers that this one has given up for lost."})
 	registry := prometheus.NewRegistry()
+	if s.config.Worker != nil {
+		registry.MustRegister(m.moves, m.losses)
+	}
 	registry.MustRegister(m.requests, m.events, m.network, m.seconds, census{s},
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	m.handler = promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
@@ -54,9 +63,8 @@ func (m *meters) countNetwork(allowed bool) {
 // census counts the sandboxes at each scrape.
 type census struct{ *Server }
 
-func (c census) Describe(descriptions chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(c, descriptions)
-}
+// Describe says nothing, since it is called before there is an engine to count.
+func (census) Describe(chan<- *prometheus.Desc) {}
 
 func (c census) Collect(metrics chan<- prometheus.Metric) {
 	gauge := func(name, help string, value int64, labels prometheus.Labels) {
@@ -83,6 +91,25 @@ func (c census) Collect(metrics chan<- prometheus.Metric) {
 	gauge("guest_memory_bytes", "The memory of the guests that are running or paused.", promised, nil)
 	gauge("guest_memory_limit_bytes", "The most that it may be.", c.config.Engine.MaxMemory, nil)
 	gauge("host_memory_bytes", "The host memory that their cgroups are charged for.", used, nil)
+	if c.worker != nil {
+		c.worker.measure(func(name, help string, value float64) {
+			metrics <- prometheus.MustNewConstMetric(prometheus.NewDesc("bulkhead_worker_"+name, help, nil, nil), prometheus.GaugeValue, value)
+		})
+	}
+}
+
+func (w *worker) measure(gauge func(name, help string, value float64)) {
+	load, _ := w.load()
+	_, until, _ := w.holder.Term()
+	var oldest time.Duration
+	for _, b := range w.server.all() {
+		if info := b.Info(); info.State == api.Running && !info.Checkpointed.IsZero() {
+			oldest = max(oldest, time.Since(info.Checkpointed))
+		}
+	}
+	gauge("load", "The share of its tightest limit that is taken.", load)
+	gauge("lease_seconds", "How long its lease has left.", max(until-boottime.Now(), 0).Seconds())
+	gauge("checkpoint_age_seconds", "The most that a sandbox which asked for recovery would now go back.", oldest.Seconds())
 }
 
 // Monitor returns a handler that serves only the metrics and the health checks, to anyone.

@@ -2,17 +2,19 @@ package daemon
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"net/http"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
+	"github.com/bulkhead-vm/bulkhead/internal/engine"
 	"github.com/bulkhead-vm/bulkhead/internal/wire"
 )
 
 func (c caller) describe(b *sandbox) client.Sandbox {
 	info := b.Info()
-	described := client.Sandbox{Info: info, Owner: b.owner, Template: b.template(&info), PortToken: b.currentToken(forPorts)}
+	described := client.Sandbox{Info: info, Name: b.first.Name, Owner: b.owner, Template: b.template(&info), PortToken: b.currentToken(forPorts)}
 	if info.State == api.Ended {
 		described.Error = fmt.Sprint(b.Err())
 	}
@@ -27,7 +29,7 @@ func (b *sandbox) template(info *api.Info) string {
 }
 
 func (s *Server) createSandbox(c *call, in *wire.Spec) (out client.Sandbox, err error) {
-	o := &order{spec: in.Spec, record: record{Template: cmp.Or(in.Image, in.RootFS), PublicPorts: in.PublicPorts}}
+	o := &order{spec: in.Spec, asked: cmp.Or(in.Image, in.Snapshot), record: record{Template: cmp.Or(in.Image, in.RootFS), PublicPorts: in.PublicPorts}}
 	// Names are the caller's, until they are looked up.
 	o.spec.Snapshot, o.spec.Volumes, o.spec.PublicPorts = "", nil, false
 	switch {
@@ -73,13 +75,8 @@ func (s *Server) readConsole(c *call, _ *none) (wire.Console, error) {
 	return wire.Console{Text: text}, err
 }
 
-func (s *Server) readStats(c *call, _ *none) (client.Stats, error) {
-	devices, err := c.box.Devices()
-	return client.Stats{Devices: devices}, err
-}
-
 func (s *Server) removeSandbox(c *call, _ *none) (none, error) {
-	return none{}, c.box.Remove(c.seenThrough())
+	return none{}, c.box.RemoveFor(c.seenThrough(), c.title())
 }
 
 func (s *Server) pauseSandbox(c *call, _ *none) (none, error) { return none{}, c.box.Pause(c.ctx) }
@@ -103,11 +100,23 @@ func (s *Server) forkSandbox(c *call, in *wire.Fork) ([]client.Sandbox, error) {
 }
 
 func (s *Server) rollBack(c *call, in *wire.Rollback) (none, error) {
+	s.syncCatalog(c.ctx)
 	snapshot, err := s.snapshot(c.caller, in.Snapshot)
 	if err != nil {
 		return none{}, err
 	}
 	return none{}, c.box.Rollback(c.ctx, snapshot.Name)
+}
+
+func (s *Server) setTimeout(c *call, in *wire.Timeout) (none, error) {
+	if err := cmp.Or(engine.CheckTimeout(in.Timeout), c.box.exists()); err != nil {
+		return none{}, err
+	}
+	return none{}, c.box.Amend(c.ctx, func(life *engine.Life, _ *json.RawMessage) { life.Grant(in.Timeout) })
+}
+
+func (s *Server) listDenials(c *call, _ *none) ([]api.Denial, error) {
+	return append([]api.Denial{}, c.box.Totals().Denials...), nil
 }
 
 func (s *Server) getPolicy(c *call, _ *none) (wire.Policy, error) {

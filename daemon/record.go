@@ -10,12 +10,16 @@ const (
 	labelOwner  = "bulkhead.owner"
 	labelPrefix = "bulkhead."
 	maxMetadata = 32 << 10
+	// With E2B's SDKs, these two stand in the metadata for a Spec's Recover and an Info's WentBack.
+	labelRecover  = "bulkhead.recover"
+	labelWentBack = "bulkhead.went_back"
 )
 
 // record is what the daemon has the engine store with a sandbox. One that no daemon made
 // has none, and is the operator's.
 type record struct {
 	Owner    string `json:"owner,omitempty"`
+	Name     string `json:"name,omitempty"`
 	Seed     string `json:"seed,omitempty"` // of its tokens
 	Template string `json:"template,omitempty"`
 	// Once is the idempotency key of the request that made it, and Request that one's hash.

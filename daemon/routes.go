@@ -41,17 +41,22 @@ func routes() []*route {
 		handle("GET "+own+one, "Describe a sandbox", ok, (*Server).describeSandbox),
 		handle("DELETE "+own+one, "Remove a sandbox", done, (*Server).removeSandbox),
 		handle("GET "+own+one+"/console", "Read the end of a guest's console", ok, (*Server).readConsole),
-		handle("GET "+own+one+"/stats", "Read the counters of a sandbox's devices", ok, (*Server).readStats),
+		handle("GET "+own+one+"/stats", "Read what a sandbox uses, and its devices' counters", ok, (*Server).readStats),
 		handle("POST "+own+one+"/pause", "Stop a sandbox, and keep its memory", done, (*Server).pauseSandbox),
 		handle("POST "+own+one+"/suspend", "Store a sandbox, and free its memory", done, (*Server).suspendSandbox),
 		handle("POST "+own+one+"/resume", "Set a sandbox running", done, (*Server).resumeSandbox),
 		handle("POST "+own+one+"/restart", "Boot a sandbox afresh on its own disk", done, (*Server).restartSandbox),
 		handle("POST "+own+one+"/fork", "Fork a sandbox", created, (*Server).forkSandbox),
 		handle("POST "+own+one+"/rollback", "Return a sandbox to a snapshot", done, (*Server).rollBack),
+		handle("PUT "+own+one+"/timeout", "Give a sandbox a time to live from now, or with 0 no limit", done, (*Server).setTimeout),
+		handle("GET "+own+one+"/denials", "List what the network's rules have denied", ok, (*Server).listDenials),
 		handle("GET "+own+one+"/policy", "Get the network's rules", ok, (*Server).getPolicy),
 		handle("PUT "+own+one+"/policy", "Replace the network's rules and secrets", done, (*Server).setPolicy),
 		raw("GET "+own+one+"/ports/{port}", `With "Upgrade: tcp", become a connection to a guest's port`, http.StatusSwitchingProtocols, openapi.Body{}, (*Server).tunnel),
 		raw("POST "+own+one+"/commands", "Start a command, and stream its input and output", ok, frames[wire.Progress](), (*Server).startCommand).takes(frames[wire.Command]()),
+		handle("GET "+own+one+"/commands", "List the commands that are running, or have exited unseen", ok, (*Server).listCommands),
+		raw("GET "+own+command+"/log", "Read the output that the guest has kept of a command", ok, frames[wire.Progress](), (*Server).readLog).query("follow"),
+		raw("PUT "+own+command+"/input", "Write to a command's terminal, or to the input of one in the background", done, openapi.Body{}, (*Server).writeInput).takes(content).query("close"),
 		raw("GET "+own+command, "Follow a command", ok, frames[wire.Progress](), (*Server).attachCommand),
 		handle("DELETE "+own+command, "Kill a command and all that it started", done, (*Server).killCommand),
 		handle("POST "+own+command+"/signal", "Signal a command's process group", done, (*Server).signalCommand),
@@ -71,7 +76,9 @@ func routes() []*route {
 	add("Bulkhead", byKey, imageRoutes()...)
 	add("Bulkhead", byKey, buildRoutes()...)
 	add("Bulkhead", byKey, templateRoutes()...)
+	add("Bulkhead", byKey, storeRoutes()...)
 	add("Bulkhead", byOperator, operatorsImageRoutes()...)
+	add("MCP", byKey, mcpRoutes()...)
 	add("Bulkhead", byOperator,
 		handle("POST "+own+"/drain", "Suspend every sandbox and start no more, as the operator", done, (*Server).startDrain),
 		handle("DELETE "+own+"/drain", "Undo a drain, as the operator", done, (*Server).cancelDrain),

@@ -85,6 +85,11 @@ func (s *Server) heed(box *engine.Sandbox, n api.Notice) {
 	case api.NoticeAdopted:
 	case api.NoticeClosed:
 		s.forget(b)
+	case api.NoticeRemoved:
+		if err := s.endings.add(endingOf(box.Ending())); err != nil {
+			s.log.Warn("could not record why a sandbox was removed", "sandbox", box.ID(), "error", err)
+		}
+		b.report(n)
 	case api.NoticeSnapshotted, api.NoticeRolledBack:
 		n.Detail = strings.TrimPrefix(n.Detail, b.owner+".")
 		b.report(n)

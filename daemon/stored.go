@@ -104,6 +104,7 @@ func (s *Server) listSnapshots(c *call, _ *none) ([]api.Snapshot, error) {
 
 func (s *Server) removeSnapshot(c *call, _ *none) (none, error) {
 	name := c.r.PathValue("name")
+	s.syncCatalog(c.ctx)
 	// The operator can remove even one that cannot be read.
 	if _, err := s.snapshot(c.caller, name); err != nil && !c.operator {
 		return none{}, err

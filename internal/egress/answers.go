@@ -52,6 +52,9 @@ func (e *Egress) answers() calls.Table {
 		resolvers, _ := os.ReadFile("/etc/resolv.conf")
 		return gateway.HostFiles{Hosts: string(hosts), Resolvers: string(resolvers)}, nil
 	})
+	gateway.IsCluster.Handle(table, func(_ *calls.Request, a netip.Addr) (bool, error) {
+		return e.config.IsCluster != nil && e.config.IsCluster(a), nil
+	})
 	gateway.Lookup.Handle(table, e.lookup)
 	gateway.LookupRecords.Handle(table, e.lookupRecords)
 	return table

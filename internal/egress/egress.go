@@ -34,7 +34,9 @@ import (
 type Config struct {
 	Host     Host
 	Upstream setup.Upstream
-	Spares   int
+	// IsCluster, if set, says which addresses are those of the cluster that the host is in.
+	IsCluster func(netip.Addr) bool
+	Spares    int
 	// Timeout bounds each wait for the gateway.
 	Timeout time.Duration
 	// LastRetry, if set, is the longest wait before a gateway is started again.

@@ -75,7 +75,7 @@ func (e *Egress) launch() (*process, error) {
 	}
 	go p.watch(log)
 
-	settings := gateway.Settings{Upstream: e.config.Upstream, AskEngine: e.config.Upstream.Resolver != nil}
+	settings := gateway.Settings{Upstream: e.config.Upstream, AskEngine: e.config.Upstream.Resolver != nil, InCluster: e.config.IsCluster != nil}
 	settings.Upstream.Resolver = nil
 	stop := p.killIfSilent(e.config.Timeout, func() bool { return false })
 	defer stop()

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
-	"github.com/bulkhead-vm/bulkhead/internal/egress/gateway"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/machine"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
@@ -157,20 +156,14 @@ func (l *legacy) sandbox(e *Engine) (*Sandbox, status) {
 	box, found := e.newSandbox(l.id, record.Shape, record.Settings.Created), status{settings: record.Settings}
 	box.ledger.live = l.live
 	box.ledger.kept.Store(l.kept)
+	if l.kept != nil {
+		found.ended = l.kept.Ended
+	}
 	if len(record.Secrets) == 0 {
 		return box, found
 	}
-	p := clonePolicy(cmp.Or(record.Settings.Policy, &api.Policy{}))
-	for _, k := range record.Secrets {
-		p.Secrets = append(p.Secrets, api.Secret{
-			Name: k.Name, Value: string(k.Value), Hosts: k.Hosts, Headers: k.Headers, Expires: k.Expires,
-			Query: k.Query, Body: k.Body, AWS: k.AWS,
-			// The first release recorded values that are too short to scrub.
-			Unscrubbed: k.Unscrubbed || len(k.Value) < gateway.MinScrubBytes,
-		})
-	}
 	var err error
-	if found.policy, err = compilePolicy(&p); err != nil {
+	if found.policy, err = compileKept(&record.Settings, record.Secrets); err != nil {
 		e.log.Error("could not keep a sandbox's secrets", "sandbox", l.id, "error", err)
 	}
 	return box, found

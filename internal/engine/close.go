@@ -90,44 +90,84 @@ func (s *Sandbox) leave() error {
 }
 
 // Remove closes the sandbox, and removes its suspended state and its checkpoints.
-func (s *Sandbox) Remove(ctx context.Context) error {
+func (s *Sandbox) Remove(ctx context.Context) error { return s.RemoveFor(ctx, "") }
+
+// RemoveFor is Remove, with word of who asked.
+func (s *Sandbox) RemoveFor(ctx context.Context, who string) error {
 	ctx, done, err := s.engine.begin(ctx)
 	if err != nil {
 		return err
 	}
 	defer done()
-	return s.remove(ctx, causeAsked)
+	return s.remove(ctx, causeAsked, who)
 }
 
-func (s *Sandbox) remove(ctx context.Context, why string) error {
+// RemoveIfEnded is RemoveFor, and returns [api.ErrInUse] for a sandbox in any other state.
+func (s *Sandbox) RemoveIfEnded(ctx context.Context, who string) error {
+	return s.transition(ctx, amend, func(ctx context.Context, now status) error {
+		if now.state != api.Ended {
+			return fmt.Errorf("sandbox %s is %w", s.id, api.ErrInUse)
+		}
+		return s.removeInTurn(ctx, s.newEnding(causeAsked, who))
+	})
+}
+
+func (s *Sandbox) remove(ctx context.Context, why, who string) error {
+	ending := s.newEnding(why, who)
+	if s.current().settings.Recover != 0 {
+		// It must stay whole if the remote store cannot be told.
+		s.takeTurn()
+		defer s.yield()
+		return s.removeInTurn(ctx, ending)
+	}
 	s.seizeTurn()
 	defer s.yield()
 	// A stored copy goes first. Once this handle has closed, a lookup could give it another.
-	var kept error
+	kept := s.bury(ctx, ending)
 	if s.leftStored || s.current().state == api.Suspended {
-		kept = storeError("sandbox", s.removeStored(ctx))
+		kept = storeError("sandbox", s.removeStored(ctx, ending))
 	}
 	err := s.close()
 	s.leftStored = kept != nil
 	if kept != nil {
 		return errors.Join(err, kept)
 	}
-	return errors.Join(err, s.finishRemoval(why))
+	return errors.Join(err, s.finishRemoval(ending))
+}
+
+// removeInTurn keeps the handle after a failure, to try again.
+func (s *Sandbox) removeInTurn(ctx context.Context, ending *Ending) error {
+	switch s.current().state {
+	case api.Closed:
+		return api.ErrClosed
+	case api.Suspended:
+		if err := s.removeStored(ctx, ending); err != nil {
+			return s.storedError(err)
+		}
+	}
+	if err := s.bury(ctx, ending); err != nil {
+		return err
+	}
+	err := s.close()
+	s.leftStored = false
+	return errors.Join(err, s.finishRemoval(ending))
 }
 
 // removeStored needs the turn.
-func (s *Sandbox) removeStored(ctx context.Context) error {
+func (s *Sandbox) removeStored(ctx context.Context, ending *Ending) error {
 	if err := s.engine.checkSettled(s.id); err != nil {
 		return err
 	}
-	return s.engine.shelf.Remove(ctx, s.id)
+	if s.engine.fleet == nil {
+		return s.engine.shelf.Remove(ctx, s.id, nil) // since its tombstone stays for good
+	}
+	return s.engine.shelf.Remove(ctx, s.id, ending.encode())
 }
 
 // finishRemoval follows close. The caller has the turn.
-func (s *Sandbox) finishRemoval(why string) error {
-	if !s.removed {
-		s.removed = true
-		s.notify(api.NoticeRemoved, why)
+func (s *Sandbox) finishRemoval(ending *Ending) error {
+	if s.ending.CompareAndSwap(nil, ending) {
+		s.notify(api.NoticeRemoved, ending.Cause)
 	}
 	if s.current().settings.Checkpoints.Every == 0 {
 		return nil

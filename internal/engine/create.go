@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"time"
 
@@ -21,6 +22,8 @@ type Extras struct {
 	Retention time.Duration
 	// FilesOnTimeout is as in [Life]. A fork has its parent's.
 	FilesOnTimeout bool
+	// Recover is as in [api.Spec].
+	Recover time.Duration
 	// Transient makes a sandbox that only its caller knows of, and must close. It counts against
 	// the host's limits, and can be snapshotted. It has no record, notice, timeout or idleness,
 	// is in no list or drain, and ends with the engine, even a durable one.
@@ -52,7 +55,20 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 		return nil, err
 	}
 	defer done()
-	if err := checkSpec(&spec); err != nil {
+	box, err := e.create(ctx, spec, extras)
+	if err != nil || extras.Recover == 0 {
+		return box, err
+	}
+	// Its owner is not told of it until it could be recovered.
+	if err := box.protect(ctx, box.current().run, extras.Recover); err != nil {
+		box.discard("its first checkpoint failed")
+		return nil, fmt.Errorf("upload its first checkpoint: %w", errors.Join(err, box.Close()))
+	}
+	return box, nil
+}
+
+func (e *Engine) create(ctx context.Context, spec api.Spec, extras Extras) (_ *Sandbox, err error) {
+	if err := errors.Join(checkSpec(&spec), e.checkRecover(extras.Recover)); err != nil {
 		return nil, err
 	}
 	if spec.Volumes, err = withCaches(spec.Volumes, extras.Caches); err != nil {
@@ -99,7 +115,7 @@ func (e *Engine) Create(ctx context.Context, spec api.Spec, extras Extras) (*San
 }
 
 func (e *Engine) newFromSpec(spec *api.Spec, extras Extras, shape store.Shape, first status) *Sandbox {
-	box := e.newSandbox(store.NewID(), shape, first.settings.Created)
+	box := e.newSandbox(e.newID(), shape, first.settings.Created)
 	box.events = cmp.Or(newListener(spec.Events), box.events)
 	box.ledger.transient, box.ownAuthority = extras.Transient, extras.OwnAuthority
 	return box
@@ -150,7 +166,7 @@ func (e *Engine) Warm(ctx context.Context, spec api.Spec) error {
 }
 
 func (e *Engine) createFromSnapshot(ctx context.Context, spec *api.Spec, extras Extras, policy *compiledPolicy) (*Sandbox, error) {
-	from, saved, err := e.load(store.Snapshots, "snapshot", spec.Snapshot)
+	from, saved, err := e.loadSnapshot(ctx, spec.Snapshot)
 	if err != nil {
 		return nil, err
 	}
@@ -182,9 +198,19 @@ func (e *Engine) createFromSnapshot(ctx context.Context, spec *api.Spec, extras 
 	return box, nil
 }
 
-// load opens a stored snapshot, which the caller must release.
-func (e *Engine) load(shelf store.Shelf, kind, name string) (*store.Snapshot, settings, error) {
-	from, err := e.store.Load(shelf, name)
+// loadSnapshot opens a stored snapshot, which the caller must release.
+func (e *Engine) loadSnapshot(ctx context.Context, name string) (*store.Snapshot, settings, error) {
+	from, err := e.snapshots.load(ctx, name)
+	return withSettings(from, err, "snapshot", name)
+}
+
+// loadSuspended is the same for the state folder's copy of a sandbox.
+func (e *Engine) loadSuspended(id string) (*store.Snapshot, settings, error) {
+	from, err := e.store.Load(store.Suspended, id)
+	return withSettings(from, err, "sandbox", id)
+}
+
+func withSettings(from *store.Snapshot, err error, kind, name string) (*store.Snapshot, settings, error) {
 	if err != nil {
 		return nil, settings{}, storeError(kind, err)
 	}

@@ -81,7 +81,7 @@ func (s *Sandbox) holdDisk(ctx context.Context, now status) (*store.Snapshot, er
 	e := s.engine
 	switch {
 	case now.state == api.Suspended:
-		from, _, err := e.load(store.Suspended, "sandbox", s.id)
+		from, _, err := e.loadSuspended(s.id)
 		if errors.Is(err, api.ErrNotFound) && e.config.Remote != "" {
 			err = fmt.Errorf("%w: it is in the remote store; resume it first", api.ErrState)
 		}

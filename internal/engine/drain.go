@@ -16,6 +16,14 @@ const drainWidth = 8
 // Drain suspends every sandbox, and starts no more. Those that were running keep the time
 // that they had left, for ResumeDrained.
 func (e *Engine) Drain(ctx context.Context) error {
+	if err := e.StopStarting(ctx); err != nil {
+		return err
+	}
+	return e.eachInTurn(ctx, e.Handles(), (*Sandbox).drain)
+}
+
+// StopStarting is the first half of Drain. It returns once no sandbox is on its way to running.
+func (e *Engine) StopStarting(ctx context.Context) error {
 	e.mu.Lock()
 	e.draining = true
 	arriving := slices.Collect(maps.Keys(e.arrivals))
@@ -27,14 +35,48 @@ func (e *Engine) Drain(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 	}
-	return e.eachInTurn(ctx, e.Handles(), func(s *Sandbox, now status) error {
-		switch now.state {
-		case api.Paused:
-			return s.suspend(s.open, now, causeDrain, (*Life).park)
-		case api.Running:
-			return s.suspend(s.open, now, causeDrain, func(l *Life) { l.Drained = &Drained{e.liveName(), time.Now().UTC()} })
-		}
+	return nil
+}
+
+// Drain is the second half, for one sandbox. After it a worker has nothing of the sandbox that the remote store lacks.
+func (s *Sandbox) Drain(ctx context.Context) error {
+	return s.engine.eachInTurn(ctx, []*Sandbox{s}, (*Sandbox).drain)
+}
+
+func (s *Sandbox) drain(now status) error {
+	switch {
+	case now.state == api.Paused:
+		return s.suspend(s.open, now, causeDrain, (*Life).park)
+	case now.state == api.Running:
+		return s.suspend(s.open, now, causeDrain, func(l *Life) { l.Drained = &Drained{s.engine.liveName(), time.Now().UTC()} })
+	case s.engine.fleet == nil:
 		return nil
+	case now.state == api.Ended:
+		if err := s.shelveDisk(now); err != nil {
+			return fmt.Errorf("store its disk: %w", err)
+		}
+	}
+	if s.IsRemote() {
+		return nil
+	}
+	return s.send(s.open)
+}
+
+// Halt ends a sandbox that is running or paused as a crash would.
+func (s *Sandbox) Halt(cause error) {
+	if r, _ := s.running("", alive...); r != nil {
+		r.Kill(cause)
+	}
+}
+
+// ResumeIfDrained resumes a sandbox that was running when any worker was drained or lost.
+func (s *Sandbox) ResumeIfDrained(ctx context.Context) error {
+	return s.transition(ctx, amend, func(_ context.Context, now status) error {
+		if now.state != api.Suspended || now.settings.Life.Drained == nil {
+			return nil
+		}
+		_, err := s.resume(s.open, now)
+		return err
 	})
 }
 

@@ -41,6 +41,8 @@ type Options struct {
 	RelievePressure bool
 	// Watch is Config.Notices, with the sandbox.
 	Watch func(*Sandbox, api.Notice)
+	// Fleet, if set, makes the engine a worker.
+	Fleet *Fleet
 
 	// Jails, Network and LiveRoot stand in for the host's own.
 	Jails    helper.Jails
@@ -58,6 +60,7 @@ type Engine struct {
 	events      *listener // for the sandboxes that have none of their own
 	store       *store.Store
 	shelf       *remote.Shelf
+	snapshots   snapshotShelf
 	images      *image.Store
 	authorities *authority.Folder
 	bootCache   *bootcache.Cache
@@ -67,6 +70,11 @@ type Engine struct {
 	reached     []*account.Folder
 	liveRoot    string
 	liveDir     string // empty unless durable
+
+	// These are nil outside a fleet.
+	fleet   *Fleet
+	catalog *remote.Catalog
+	cache   *cache
 
 	// closing ends the calls in progress, which work counts.
 	closing context.Context
@@ -97,7 +105,7 @@ func Open(o Options) (_ *Engine, err error) {
 		return nil, err
 	}
 	e := &Engine{
-		config: config, log: config.Logger, watch: o.Watch, events: newListener(config.Events), liveRoot: cmp.Or(o.LiveRoot, liveRoot),
+		config: config, log: config.Logger, watch: o.Watch, fleet: o.Fleet, events: newListener(config.Events), liveRoot: cmp.Or(o.LiveRoot, liveRoot),
 		sandboxes: map[string]*Sandbox{}, transients: map[string]*Sandbox{}, awaited: map[string]error{}, arrivals: map[*arrival]bool{},
 	}
 	if err := e.openStores(&o); err != nil {
@@ -112,6 +120,9 @@ func Open(o Options) (_ *Engine, err error) {
 	}
 	if config.Idle != 0 || o.RelievePressure {
 		e.work.Go(e.relievePressure)
+	}
+	if e.fleet != nil {
+		e.startFleet()
 	}
 	return e, nil
 }
@@ -139,6 +150,12 @@ func (e *Engine) openStores(o *Options) (err error) {
 	}
 	if err := e.openImages(o); err != nil {
 		return err
+	}
+	e.snapshots = ownSnapshots{e.store}
+	if e.fleet != nil {
+		if err := e.openFleet(); err != nil {
+			return err
+		}
 	}
 	cleanup.Push(e.closeReached)
 	if err := e.reach(o.Roots); err != nil {

@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
@@ -53,6 +55,36 @@ func (s *Sandbox) suspendAtDeadline(ctx context.Context, now status) error {
 		s.engine.log.Warn("a sandbox is suspended with its memory", "sandbox", s.id, "error", err)
 	}
 	return s.suspend(ctx, now, causeTimeout, (*Life).park)
+}
+
+// shelveDisk stores a sandbox that has ended as if SuspendFiles had. The caller has the turn.
+func (s *Sandbox) shelveDisk(now status) error {
+	e := s.engine
+	if now.run != nil {
+		_ = now.run.close() // it has ended, and says why again
+	}
+	stored, err := e.store.KeptDisk(s.ledger.keptDisk()).Salvage(s.shape.Disk, e.wayTo)
+	if err != nil {
+		return err
+	}
+	defer stored.Release()
+	if stored.AgentDisk, err = store.OpenForeign(e.wayTo(e.asset(assets.Agent))); err != nil {
+		return err
+	}
+	next := status{settings: now.settings, policy: now.policy, state: api.Suspended}
+	next.settings.Life.park()
+	next.settings.Life.FilesOnly = true
+	stored.Manifest = store.Manifest{
+		Shape: s.shape, Agent: protocol.Version, Created: time.Now().UTC(), Sandbox: s.id, Settings: next.settings.encode(), Tenure: next.settings.Tenure,
+	}
+	if err := dropMemory(e.store, stored); err != nil {
+		return err
+	}
+	if err := e.store.Commit(store.Suspended, s.id, stored); err != nil {
+		return err
+	}
+	s.enter(salvage, next, causeDrain)
+	return s.ledger.write(next)
 }
 
 // dropMemory leaves a snapshot with a memory of zeros, and a state that no VMM takes.

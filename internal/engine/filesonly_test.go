@@ -9,7 +9,6 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
-	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 // kept returns what a fake guest has in its memory and on its disk.
@@ -53,7 +52,7 @@ func TestADeadlineSuspendsOnlyFilesIfTheGuestWritesThemOut(t *testing.T) {
 		}
 		r.grant(box, time.Nanosecond)
 		r.awaitStory(box.ID(), "created suspended:timeout")
-		stored, _, err := r.load(store.Suspended, "sandbox", box.ID())
+		stored, _, err := r.loadSuspended(box.ID())
 		require.NoError(t, err)
 		require.Equal(t, syncs, len(stored.Memory) == 1 && stored.Memory[0].Used <= 8<<10)
 		stored.Release()

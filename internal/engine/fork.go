@@ -60,7 +60,7 @@ func (s *Sandbox) Fork(ctx context.Context, n int, options api.ForkOptions, extr
 }
 
 func (s settings) forked(options api.ForkOptions, extras Extras) settings {
-	s.Checkpoints = api.Checkpoints{}
+	s.Checkpoints, s.travels = api.Checkpoints{}, travels{}
 	s.Life.Timeout = cmp.Or(options.Timeout, s.Life.Timeout)
 	if options.Labels != nil {
 		s.Labels = maps.Clone(options.Labels)
@@ -82,7 +82,7 @@ func (s *Sandbox) launchForks(ctx context.Context, admitted *arrival, first stat
 			if ctx.Err() != nil {
 				return context.Cause(ctx)
 			}
-			box := s.engine.newSandbox(store.NewID(), from.Shape, own.settings.Created)
+			box := s.engine.newSandbox(s.engine.newID(), from.Shape, own.settings.Created)
 			box.events = s.events
 			admitted.cover(box)
 			if err := box.launch(ctx, own, from, nil, "a fork of "+s.id); err != nil {
@@ -105,5 +105,5 @@ func (s *Sandbox) launchForks(ctx context.Context, admitted *arrival, first stat
 
 // discard removes a fork that nobody has been given. The first failure is the one to report.
 func (s *Sandbox) discard(why string) {
-	_ = s.remove(s.engine.closing, why)
+	_ = s.remove(s.engine.closing, why, "")
 }

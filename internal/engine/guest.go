@@ -62,6 +62,9 @@ func openCall(ctx context.Context, now status, request protocol.Request) (_ *mac
 	if o, given := ctx.Value(optionsKey{}).(protocol.Options); given && r.AgentVersion() >= protocol.VersionOptions {
 		request.Options = o
 	}
+	if request.Op == protocol.OpLog && r.AgentVersion() < protocol.VersionLog {
+		return nil, fmt.Errorf("this sandbox's agent is from a release with no logs; attach to the command for its output: %w", errors.ErrUnsupported)
+	}
 	if request.Op == protocol.OpStart {
 		if request.Command, err = now.complete(*request.Command); err != nil {
 			return nil, err

@@ -39,16 +39,6 @@ type liveRecord struct {
 	Machine *machine.Record `json:"machine,omitempty"`
 }
 
-type keptSecret struct {
-	Name       string    `json:"name"`
-	Value      []byte    `json:"value"`
-	Hosts      []string  `json:"hosts"`
-	Headers    []string  `json:"headers,omitempty"`
-	Expires    time.Time `json:"expires,omitzero"`
-	Unscrubbed bool      `json:"unscrubbed,omitempty"`
-	secretPlaces
-}
-
 // keptRecord is stored.
 type keptRecord struct {
 	Settings settings    `json:"settings"`
@@ -56,8 +46,9 @@ type keptRecord struct {
 	// Disk names a store.KeptDisk. The first release's VMMs have none.
 	Disk string `json:"disk,omitempty"`
 	// Cause is why it ended, and Kind names an [api.Code].
-	Cause string `json:"cause,omitempty"`
-	Kind  string `json:"kind,omitempty"`
+	Cause string    `json:"cause,omitempty"`
+	Kind  string    `json:"kind,omitempty"`
+	Ended time.Time `json:"ended,omitzero"`
 }
 
 // endings are the causes that keep their identity in a record.
@@ -112,17 +103,15 @@ func (l *ledger) write(st status) error {
 		l.shape.CPUModel = st.run.model
 	}
 	live := &liveRecord{Settings: st.settings, Shape: l.shape}
-	if st.policy != nil && st.state != api.Closed {
-		for _, s := range st.policy.secrets {
-			live.Secrets = append(live.Secrets, keptSecret{s.Name, []byte(s.Value), s.Hosts, s.Headers, s.Expires, s.Unscrubbed, placesOf(s)})
-		}
+	if st.state != api.Closed {
+		live.Secrets = st.policy.keptSecrets()
 	}
 	var kept *keptRecord
 	switch st.state {
 	case api.Running, api.Paused:
 		return l.writeAlive(st, live)
 	case api.Ended:
-		kept = &keptRecord{Settings: st.settings, Shape: l.shape, Disk: l.keptDisk()}
+		kept = &keptRecord{Settings: st.settings, Shape: l.shape, Disk: l.keptDisk(), Ended: st.ended}
 		kept.setCause(st.cause)
 	}
 	if err := l.setKept(kept); err != nil {

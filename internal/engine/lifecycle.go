@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
@@ -47,6 +48,7 @@ func (s *Sandbox) Pause(ctx context.Context) error {
 		if err := now.run.Pause(ctx); err != nil {
 			return err
 		}
+		now.paused = time.Now()
 		if err := s.commit(pause, now, ""); err != nil {
 			return errors.Join(err, now.run.Resume(ctx, false))
 		}
@@ -91,7 +93,7 @@ func (s *Sandbox) shelve(ctx context.Context, next status, why string) error {
 	stored, err := s.capture(ctx, r, true)
 	if err == nil {
 		defer stored.Release()
-		stored.Settings = next.settings.encode()
+		stored.Settings, stored.Tenure = next.settings.encode(), next.settings.Tenure
 		err = r.syncVolumes(s.engine.store)
 	}
 	if err == nil && next.settings.Life.FilesOnly {
@@ -193,13 +195,16 @@ func (s *Sandbox) resume(ctx context.Context, now status) (booted bool, err erro
 		<-next.run.Done()
 	}
 	s.enter(resume, next, s.warnOfSecrets(next))
+	if next.recovered {
+		s.notify(api.NoticeRecovered, next.settings.WentBack.Format(time.RFC3339Nano))
+	}
 	return false, err
 }
 
 // restoreSuspended starts a paused run. Nothing in it has touched a volume before the stored
 // copy, which remembers the volume as it was, is gone.
 func (s *Sandbox) restoreSuspended(ctx context.Context, next *status, claim func() error) error {
-	from, _, err := s.engine.load(store.Suspended, "sandbox", s.id)
+	from, _, err := s.engine.loadSuspended(s.id)
 	if err != nil {
 		return err
 	}
@@ -220,7 +225,7 @@ func (s *Sandbox) restoreSuspended(ctx context.Context, next *status, claim func
 // Rollback returns the sandbox to one of its snapshots, and sets it running.
 func (s *Sandbox) Rollback(ctx context.Context, name string) error {
 	return s.transition(ctx, rollBack, func(ctx context.Context, now status) error {
-		from, _, err := s.engine.load(store.Snapshots, "snapshot", name)
+		from, _, err := s.engine.loadSnapshot(ctx, name)
 		if err != nil {
 			return err
 		}
@@ -291,7 +296,7 @@ func (s *Sandbox) amend(ctx context.Context, a action, now status, policy *compi
 	change(&next.settings)
 	if now.state == api.Suspended {
 		// Another process may have changed the rest.
-		err := s.engine.shelf.Amend(ctx, s.id, func(m *store.Manifest) ([]byte, error) {
+		err := s.engine.shelf.Amend(ctx, s.id, s.engine.sealedSecrets(policy), func(m *store.Manifest) ([]byte, error) {
 			latest, err := decodeSettings(m)
 			change(&latest)
 			next = now.reloaded(latest)
@@ -303,6 +308,9 @@ func (s *Sandbox) amend(ctx context.Context, a action, now status, policy *compi
 	}
 	next.policy = cmp.Or(policy, next.policy)
 	if now.state != api.Suspended {
+		if err := s.amendCheckpoint(ctx, next); err != nil {
+			return err
+		}
 		return s.commit(a, next, "")
 	}
 	// The stored copy has been the commit. Only its secrets are left to keep.

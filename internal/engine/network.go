@@ -164,11 +164,14 @@ func (s *Sandbox) SetPolicy(ctx context.Context, p api.Policy) error {
 		}
 		// Storing comes first because it can be undone, and a cut connection cannot.
 		next := now.withPolicy(policy)
-		if err := s.ledger.write(next); err != nil {
+		if err := s.amendCheckpoint(ctx, next); err != nil {
 			return err
 		}
+		if err := s.ledger.write(next); err != nil {
+			return errors.Join(err, s.amendCheckpoint(ctx, now))
+		}
 		if err := now.run.network.Update(policy.rules); err != nil {
-			return errors.Join(err, s.ledger.write(now))
+			return errors.Join(err, s.ledger.write(now), s.amendCheckpoint(ctx, now))
 		}
 		s.enter(setPolicy, next, "")
 		return nil

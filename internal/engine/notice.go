@@ -16,6 +16,9 @@ func (s *Sandbox) notify(kind api.NoticeKind, detail string) {
 	e.notifying.Lock()
 	defer e.notifying.Unlock()
 	notice := api.Notice{Time: time.Now().UTC(), Kind: kind, Sandbox: s.id, Detail: detail}
+	if kind == api.NoticeRemoved {
+		notice.By = s.Ending().By
+	}
 	if e.watch != nil {
 		e.watch(s, notice)
 	}

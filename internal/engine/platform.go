@@ -26,7 +26,17 @@ func (e *Engine) Platform(cpuModel string) (string, error) {
 	if err := e.openAssets(files); err != nil {
 		return "", err
 	}
-	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %s %s %s", files.kernel.Foreign, files.agent.Foreign, modelOf(&shape), cpu, machine.KernelArguments))
+	kernel, agent := files.kernel.Foreign, files.agent.Foreign
+	// Workers share their snapshots, so they go by content.
+	if e.fleet != nil {
+		if kernel, err = e.store.Sum(files.kernel); err == nil {
+			agent, err = e.store.Sum(files.agent)
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s %s %s %s", kernel, agent, modelOf(&shape), cpu, machine.KernelArguments))
 	return hex.EncodeToString(sum[:8]), nil
 }
 

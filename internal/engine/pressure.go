@@ -25,7 +25,7 @@ func (e *Engine) relievePressure() {
 		case <-time.After(pressureEvery):
 		}
 		squeezed = slices.DeleteFunc(squeezed, func(s *Sandbox) bool { return s.State() != api.Suspended })
-		switch pressure := e.memoryPressure(); {
+		switch pressure := e.MemoryPressure(); {
 		case pressure >= 1:
 			squeezed = append(squeezed, e.squeeze()...)
 			calm = time.Now().Add(retryTime)
@@ -48,7 +48,7 @@ func (e *Engine) squeeze() (squeezed []*Sandbox) {
 	}
 	slices.SortFunc(boxes, func(a, b *Sandbox) int { return since[a].Compare(since[b]) })
 	for _, s := range boxes {
-		if e.memoryPressure() < 1 || e.closing.Err() != nil {
+		if e.MemoryPressure() < 1 || e.closing.Err() != nil {
 			break
 		}
 		if !s.tryTurn() {

@@ -36,9 +36,11 @@ func (e *Engine) openHelper(o *Options) (err error) {
 
 	e.jails = cmp.Or[helper.Jails](o.Jails, e.helper)
 	network := cmp.Or[egress.Host](o.Network, egressHost{e.helper})
-	e.gateway = egress.New(egress.Config{
-		Host: network, Upstream: c.Upstream, Spares: c.Spares, Timeout: c.Timeout, LastRetry: o.GatewayRetry, Logger: e.log,
-	})
+	gateway := egress.Config{Host: network, Upstream: c.Upstream, Spares: c.Spares, Timeout: c.Timeout, LastRetry: o.GatewayRetry, Logger: e.log}
+	if e.fleet != nil {
+		gateway.IsCluster = e.fleet.IsCluster
+	}
+	e.gateway = egress.New(gateway)
 	return nil
 }
 

@@ -45,7 +45,7 @@ func (s *Sandbox) Restart(ctx context.Context) error {
 }
 
 func (s *Sandbox) rebootSuspended(ctx context.Context, next *status, claim func() error) error {
-	from, _, err := s.engine.load(store.Suspended, "sandbox", s.id)
+	from, _, err := s.engine.loadSuspended(s.id)
 	if err != nil {
 		return err
 	}

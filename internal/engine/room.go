@@ -21,9 +21,9 @@ type fullError struct {
 func (e *fullError) Error() string   { return api.ErrFull.Error() + ": " + e.why }
 func (e *fullError) Unwrap() []error { return []error{api.ErrFull, e.short} }
 
-// memoryPressure says how near all sandboxes together are to their bound. From 1 on nothing
+// MemoryPressure says how near all sandboxes together are to their bound. From 1 on nothing
 // more starts, and at 1.25 the kernel kills a sandbox.
-func (e *Engine) memoryPressure() float64 { return e.jails.MemoryShare() / crowded }
+func (e *Engine) MemoryPressure() float64 { return e.jails.MemoryShare() / crowded }
 
 // checkDisk keeps room for the sandboxes that there are to write, and to be suspended.
 func (e *Engine) checkDisk() error {
@@ -61,7 +61,7 @@ func (a *arrival) release() {
 
 // admit holds room for n guests of that much memory each.
 func (e *Engine) admit(n int, memory int64) (*arrival, error) {
-	if e.memoryPressure() >= 1 {
+	if e.MemoryPressure() >= 1 {
 		return nil, &fullError{syscall.ENOMEM, fmt.Sprintf("its sandboxes hold over %.0f%% of the memory that they may have", 100*crowded)}
 	}
 	a := &arrival{e, int64(n), int64(n) * memory, make(chan struct{})}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
@@ -48,6 +49,9 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 	own := *from
 	own.Shape.Volumes = slices.Clone(from.Shape.Volumes)
 	options := &machine.Options{From: &own, Hostname: s.id, Limits: next.settings.Limits, Paused: paused, Prefault: prefaultOf(host, from)}
+	if options.Until, err = e.beginTenure(&next.settings); err != nil {
+		return err
+	}
 	if files != nil {
 		options.Kernel = files.kernel
 		if options.Setup.RootType, err = files.rootType(); err != nil {
@@ -85,7 +89,8 @@ func (s *Sandbox) start(ctx context.Context, next *status, from *store.Snapshot,
 		return err
 	}
 	cleanup.Close(r.Machine)
-	next.state, next.run, next.cause, next.generation = api.Running, r, nil, ""
+	e.extend(r, next.settings.Tenure)
+	next.state, next.run, next.cause, next.ended, next.generation = api.Running, r, nil, time.Time{}, ""
 	return nil
 }
 
@@ -132,6 +137,7 @@ func (s *Sandbox) rejoin(next *status, record *machine.Record) (err error) {
 	}
 	cleanup.Close(r.Machine)
 	if err == nil {
+		e.extend(r, next.settings.Tenure)
 		next.run = r
 	}
 	return err

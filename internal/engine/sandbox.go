@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
@@ -38,7 +39,11 @@ type Sandbox struct {
 	// These put off work of the engine's own that has failed.
 	expireAfter, suspendAfter time.Time
 	// leftStored means that it was closed while suspended, and has not been removed.
-	leftStored, removed bool
+	leftStored bool
+	// ending is set once it has been removed.
+	ending atomic.Pointer[Ending]
+
+	protection protection
 
 	mu       sync.Mutex
 	status   status // changing it needs the turn too
@@ -98,6 +103,27 @@ func (s *Sandbox) State() api.State { return s.current().state }
 // Err returns why the sandbox has ended, or [api.ErrClosed], or otherwise nil.
 func (s *Sandbox) Err() error { return s.current().allows("", notEnded...) }
 
+// IsRemote reports whether it is suspended in the remote store, as far as is known.
+func (s *Sandbox) IsRemote() bool {
+	now := s.current()
+	return now.state == api.Suspended && now.generation != "" && !now.unsent
+}
+
+// WentBack is as in [api.Info].
+func (s *Sandbox) WentBack() time.Time { return s.current().settings.WentBack }
+
+// StoredBytes returns the space that its files take, beyond what they share with anything else.
+func (s *Sandbox) StoredBytes() int64 {
+	home, now := s.engine.store, s.current()
+	if s.IsRemote() {
+		return now.remoteBytes
+	}
+	if disk := s.ledger.keptDisk(); disk != "" {
+		return home.KeptDisk(disk).Bytes()
+	}
+	return home.OwnBytes(string(store.Suspended), s.id)
+}
+
 // Life returns its state with its clock, as of one moment.
 func (s *Sandbox) Life() (api.State, Life) {
 	now := s.current()
@@ -133,6 +159,7 @@ func (s *Sandbox) Info() api.Info {
 		CPUs: s.shape.CPUs, CPUModel: s.model, Memory: s.shape.Memory, Disk: s.shape.Disk, Network: s.shape.Network,
 		User: string(saved.User), Dir: saved.resolve(""), Labels: maps.Clone(saved.Labels), MissingSecrets: now.missingSecrets(),
 		Remote: now.state == api.Suspended && now.generation != "", LastPause: s.last.pause, LastWritten: s.last.bytes,
+		Ended: now.ended, Recover: saved.Recover, Checkpointed: now.checkpointed, WentBack: saved.WentBack,
 	}
 	if slices.Contains(alive, now.state) {
 		info.PID, info.Held = now.run.PID(), now.run.Held()

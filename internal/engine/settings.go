@@ -42,8 +42,19 @@ type settings struct {
 	Checkpoints api.Checkpoints   `json:"checkpoints,omitzero"`
 	Labels      map[string]string `json:"labels,omitempty"`
 	Life        Life              `json:"life,omitzero"`
+	travels
 	// Tenant is the daemon's own. No snapshot has it.
 	Tenant json.RawMessage `json:"tenant,omitempty"`
+}
+
+// travels is what only a fleet's sandboxes have, and no copy of one.
+type travels struct {
+	// Recover and WentBack are as in [api.Info].
+	Recover  time.Duration `json:"recover,omitempty"`
+	WentBack time.Time     `json:"went_back,omitzero"`
+	// Claimed is the generation that it was last resumed from, and Tenure the one that it will be next.
+	Claimed string `json:"claimed,omitempty"`
+	Tenure  string `json:"tenure,omitempty"`
 }
 
 type secretName struct {
@@ -99,6 +110,7 @@ func (s settings) with(spec *api.Spec, extras Extras) settings {
 	s.Checkpoints, s.Labels, s.Tenant = spec.Checkpoints, maps.Clone(spec.Labels), extras.Tenant
 	s.Life = Life{Timeout: spec.Timeout, SuspendOnTimeout: spec.SuspendOnTimeout, AutoResume: spec.AutoResume, Retention: extras.Retention}
 	s.Life.FilesOnTimeout = extras.FilesOnTimeout
+	s.travels = travels{Recover: extras.Recover}
 	return s
 }
 

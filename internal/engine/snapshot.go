@@ -30,7 +30,7 @@ func (s *Sandbox) snapshot(ctx context.Context, options api.SnapshotOptions, che
 	if hasWriter(&s.shape) {
 		return info, api.ErrWritableVolume
 	}
-	if _, err := e.store.Stat(store.Snapshots, name); err == nil {
+	if _, err := e.snapshots.stat(name); err == nil {
 		return info, fmt.Errorf("snapshot %q %w", name, api.ErrExists)
 	} else if errors.Is(err, store.ErrName) {
 		return info, storeError("snapshot", err)
@@ -42,12 +42,12 @@ func (s *Sandbox) snapshot(ctx context.Context, options api.SnapshotOptions, che
 		}
 		defer taken.Release()
 		saved := now.settings
-		saved.Life, saved.Tenant = Life{}, nil
+		saved.Life, saved.Tenant, saved.travels = Life{}, nil, travels{}
 		if options.Labels != nil {
 			saved.Labels = options.Labels
 		}
 		taken.Checkpoint, taken.Settings = checkpoint, saved.encode()
-		if err := e.store.Commit(store.Snapshots, name, taken); err != nil {
+		if err := e.snapshots.commit(ctx, name, taken); err != nil {
 			return fmt.Errorf("take a snapshot: %w", err)
 		}
 
@@ -95,55 +95,71 @@ func describeSnapshot(name string, m *store.Manifest, saved settings) api.Snapsh
 
 // Snapshot describes one stored snapshot.
 func (e *Engine) Snapshot(name string) (api.Snapshot, error) {
-	manifest, err := e.store.Stat(store.Snapshots, name)
+	manifest, err := e.snapshots.stat(name)
 	if err != nil {
 		return api.Snapshot{}, storeError("snapshot", err)
 	}
-	saved, err := decodeSettings(manifest)
+	return readSnapshot(name, manifest)
+}
+
+func readSnapshot(name string, m *store.Manifest) (api.Snapshot, error) {
+	saved, err := decodeSettings(m)
 	if err != nil {
 		return api.Snapshot{}, fmt.Errorf("snapshot %q: %w", name, err)
 	}
-	return describeSnapshot(name, manifest, saved), nil
+	return describeSnapshot(name, m, saved), nil
 }
 
 // Snapshots lists the stored snapshots, oldest first. If some cannot be read, it
 // returns the others along with the error.
 func (e *Engine) Snapshots() (all []api.Snapshot, err error) {
-	names, err := e.store.List(store.Snapshots)
-	for _, name := range names {
-		if info, failure := e.Snapshot(name); failure == nil {
+	manifests, err := e.snapshots.list()
+	err = storeError("snapshot", err)
+	for _, name := range slices.Sorted(maps.Keys(manifests)) {
+		info, failure := readSnapshot(name, manifests[name])
+		if err = errors.Join(err, failure); failure == nil {
 			all = append(all, info)
-		} else if !errors.Is(failure, api.ErrNotFound) {
-			err = errors.Join(err, failure)
 		}
 	}
 	slices.SortStableFunc(all, func(a, b api.Snapshot) int { return a.Created.Compare(b.Created) })
 	return all, err
 }
 
-// SnapshotBytes returns the space that these snapshots take together, with what they share
-// counted once. One that cannot be read counts for nothing.
-func (e *Engine) SnapshotBytes(names ...string) (total int64) {
-	counted := map[string]bool{}
-	for _, name := range names {
-		m, err := e.store.Stat(store.Snapshots, name)
-		if err != nil {
+// SnapshotNames lists even those that cannot be read, where it can.
+func (e *Engine) SnapshotNames() ([]string, error) {
+	if e.fleet == nil {
+		return e.store.List(store.Snapshots)
+	}
+	manifests, err := e.snapshots.list()
+	return slices.Sorted(maps.Keys(manifests)), err
+}
+
+// SnapshotBytes returns the space that each owner's take of the snapshots that keep accepts, with what
+// they share counted once. One that cannot be read counts for nothing.
+func (e *Engine) SnapshotBytes(keep func(api.Snapshot) bool) map[string]int64 {
+	manifests, _ := e.snapshots.list()
+	totals, counted := map[string]int64{}, map[[2]string]bool{}
+	for name, m := range manifests {
+		info, _ := readSnapshot(name, m)
+		if !keep(info) {
 			continue
 		}
+		owner := info.Labels[api.LabelOwner]
 		for _, f := range m.Files {
-			if !counted[f.Sum] {
-				counted[f.Sum], total = true, total+f.Used
+			if file := [2]string{owner, f.Sum}; !counted[file] {
+				counted[file] = true
+				totals[owner] += f.Used
 			}
 		}
 	}
-	return total
+	return totals
 }
 
 // RemoveSnapshot removes a snapshot, and frees the layers that nothing else uses.
 // Sandboxes that were made from it go on.
 func (e *Engine) RemoveSnapshot(name string) error {
-	if manifest, err := e.store.Stat(store.Snapshots, name); err == nil {
+	if manifest, err := e.snapshots.stat(name); err == nil {
 		defer e.forgetSnapshot(manifest)
 	}
-	return storeError("snapshot", e.store.Remove(store.Snapshots, name))
+	return storeError("snapshot", e.snapshots.remove(name))
 }

@@ -36,8 +36,8 @@ func checkSpec(spec *api.Spec) error {
 	if c := spec.Checkpoints; c != (api.Checkpoints{}) && (c.Every < 100*time.Millisecond || c.Keep < 0 || c.Keep > 1000) {
 		return fmt.Errorf("%w checkpoints: take one at most every 100ms, and keep up to 1000", api.ErrInvalid)
 	}
-	if spec.PublicPorts || spec.IdempotencyKey != "" {
-		return fmt.Errorf("%w spec: only a daemon has public ports and idempotency keys", api.ErrInvalid)
+	if spec.PublicPorts || spec.IdempotencyKey != "" || spec.Name != "" || spec.Recover != 0 {
+		return fmt.Errorf("%w spec: only a daemon has public ports, idempotency keys, names and recovery", api.ErrInvalid)
 	}
 	if _, err := parseModel(spec.CPUModel); err != nil {
 		return err

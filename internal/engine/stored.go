@@ -1,11 +1,13 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/remote"
@@ -23,6 +25,7 @@ func (e *Engine) openShelf() (err error) {
 	e.shelf, err = remote.Open(e.store, remote.Config{
 		Location: c.Remote, KeyFile: c.RemoteKeyFile, Timeout: c.Timeout, Check: checkTravelled,
 		AccessKey: c.RemoteCredentials.AccessKey, SecretKey: c.RemoteCredentials.SecretKey, SessionToken: c.RemoteCredentials.SessionToken,
+		Ambient: c.RemoteCredentials.Ambient, Worker: e.worker(),
 	})
 	if err != nil {
 		return fmt.Errorf("%w remote store: %w", api.ErrInvalid, err)
@@ -99,7 +102,7 @@ func (e *Engine) find(ctx context.Context, id string) (*Sandbox, error) {
 	box := e.newSandbox(id, entry.Shape, saved.Created)
 	box.takeTurn()
 	defer box.yield()
-	box.enter(adopt, status{state: api.Suspended, settings: saved, generation: entry.Generation}, "")
+	box.enter(adopt, status{state: api.Suspended, settings: saved}.foundAs(entry), "")
 	return box, nil
 }
 
@@ -131,9 +134,7 @@ func (s *Sandbox) refresh(ctx context.Context) error {
 func (s *Sandbox) reread(ctx context.Context) error {
 	entry, saved, err := s.engine.readSuspended(ctx, s.id)
 	if err == nil {
-		next := s.current().reloaded(saved)
-		next.generation = entry.Generation
-		s.set(next)
+		s.set(s.current().reloaded(saved).foundAs(entry))
 	}
 	if errors.Is(err, api.ErrNotFound) {
 		return errors.Join(err, s.drop())
@@ -141,10 +142,15 @@ func (s *Sandbox) reread(ctx context.Context) error {
 	return nil
 }
 
+func (st status) foundAs(entry *remote.Entry) status {
+	st.generation, st.unsent, st.remoteBytes = entry.Generation, entry.Local, entry.OwnBytes()
+	return st.withSealed(entry.Secrets)
+}
+
 // setGeneration needs the turn.
 func (s *Sandbox) setGeneration(generation string) {
 	next := s.current()
-	next.generation = generation
+	next.generation, next.unsent = generation, false
 	s.set(next)
 }
 
@@ -185,9 +191,10 @@ func (s *Sandbox) send(ctx context.Context) error {
 	if err := e.checkSettled(s.id); err != nil {
 		return err
 	}
-	err := e.shareAuthority(ctx, s.current().settings.Authority)
+	now := s.current()
+	err := e.shareAuthority(ctx, now.settings.Authority)
 	if err == nil {
-		err = e.shelf.Send(ctx, s.id)
+		err = e.shelf.Send(ctx, s.id, remote.Parcel{After: now.settings.Claimed, Secrets: e.sealedSecrets(now.policy)})
 	}
 	if errors.Is(err, api.ErrNotFound) {
 		return s.storedError(err)
@@ -215,8 +222,8 @@ type starter func(ctx context.Context, next *status, claim func() error) error
 // makes, for the caller to enter. The caller has the turn.
 func (s *Sandbox) replaceStored(ctx context.Context, start starter) (next status, err error) {
 	var failure error
-	err = s.engine.shelf.Take(ctx, s.id, func(claim func() error) error {
-		next, failure = s.startInPlace(ctx, start, func() error {
+	err = s.engine.shelf.Take(ctx, s.id, func(entry *remote.Entry, claim func() error) error {
+		next, failure = s.startInPlace(ctx, entry, start, func() error {
 			err := claim()
 			if err == nil {
 				s.setGeneration("")
@@ -233,7 +240,7 @@ func (s *Sandbox) replaceStored(ctx context.Context, start starter) (next status
 
 // startInPlace returns a run once the local copy, which the caller has locked, is
 // gone. Until then it is the copy that a crash leaves in force.
-func (s *Sandbox) startInPlace(ctx context.Context, start starter, claim func() error) (status, error) {
+func (s *Sandbox) startInPlace(ctx context.Context, entry *remote.Entry, start starter, claim func() error) (status, error) {
 	local := s.engine.store
 	if err := s.engine.checkSettled(s.id); err != nil {
 		return status{}, err
@@ -246,8 +253,15 @@ func (s *Sandbox) startInPlace(ctx context.Context, start starter, claim func() 
 	if err != nil || !sameSize(&m.Shape, &s.shape) {
 		return status{}, fmt.Errorf("sandbox %q: its settings are %w", s.id, api.ErrCorrupt)
 	}
-	next := s.current().reloaded(saved)
+	next := s.current().reloaded(saved).withSealed(entry.Secrets)
 	s.set(next)
+	next.settings.Tenure, next.recovered, next.checkpointed = "", m.Checkpoint, time.Time{}
+	if s.engine.fleet != nil {
+		next.settings.Claimed = cmp.Or(entry.Generation, saved.Claimed)
+	}
+	if m.Checkpoint {
+		next.settings.WentBack = m.Created
+	}
 
 	if err = start(ctx, &next, claim); next.run == nil {
 		return status{}, err

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -198,15 +197,7 @@ func (s *Sandbox) expire(ctx context.Context, now status) error {
 	if life := now.settings.Life; life.SuspendOnTimeout && !life.IsParked() && now.state != api.Ended {
 		return s.suspendAtDeadline(ctx, now)
 	}
-	// A stored copy goes first, so that the handle stays to try again.
-	if now.state == api.Suspended {
-		if err := s.removeStored(ctx); err != nil {
-			return s.storedError(err)
-		}
-	}
-	err := s.close()
-	s.leftStored = false
-	return errors.Join(err, s.finishRemoval(causeTimeout))
+	return s.removeInTurn(ctx, s.newEnding(causeTimeout, ""))
 }
 
 // attempt does work that no call asked for, unless it has been put off. It logs a failure, and

@@ -35,6 +35,8 @@ var (
 	resume   = action{"resume", notEnded, api.Running, api.NoticeResumed}
 	rollBack = action{"roll back", anyOpen, api.Running, api.NoticeRolledBack}
 	restart  = action{"restart", anyOpen, api.Running, api.NoticeRestarted}
+	// salvage is how a worker's drain moves the disk of a sandbox that has ended.
+	salvage = action{"salvage", []api.State{api.Ended}, api.Suspended, api.NoticeSuspended}
 	// A sandbox ends by itself, or when its restart fails half way.
 	end      = action{"end", alive, api.Ended, api.NoticeEnded}
 	closeBox = action{"close", anyOpen, api.Closed, api.NoticeClosed}
@@ -63,12 +65,21 @@ type status struct {
 	state api.State
 	// run is nil if it is suspended or closed, or has ended without one in this engine.
 	run *run
-	// cause is why it has ended.
-	cause    error
-	settings settings
-	policy   *compiledPolicy // nil until needed
+	// cause is why it has ended, and ended when.
+	cause error
+	ended time.Time
+	// paused is when it last was, and checkpointed as in [api.Info].
+	paused, checkpointed time.Time
+	// recovered is set if it was last resumed from a checkpoint.
+	recovered bool
+	settings  settings
+	policy    *compiledPolicy // nil until needed
 	// generation is its name in the remote store, when it was last known to be there.
 	generation string
+	// unsent is set if the state folder had a copy then, which may be the only one. remoteBytes is
+	// what its layers take, apart from the first of each kind.
+	unsent      bool
+	remoteBytes int64
 }
 
 // observed shows the end of a run at once, before anything has had the turn to record it.
@@ -159,7 +170,7 @@ func (s *Sandbox) settleEnd() status {
 
 // recordEnd cannot refuse, so a failure to store is only logged. The caller has the turn.
 func (s *Sandbox) recordEnd(ended status) {
-	ended.state = api.Ended
+	ended.state, ended.ended = api.Ended, cmp.Or(ended.ended, time.Now().UTC())
 	s.engine.log.Info("a sandbox changed state", "sandbox", s.id, "state", api.Ended, "error", ended.cause)
 	if err := s.ledger.write(ended); err != nil {
 		s.engine.log.Warn("could not record why a sandbox ended", "sandbox", s.id, "error", err)
@@ -200,6 +211,9 @@ func (s *Sandbox) set(next status) {
 	if next.run != nil && next.run != s.status.run {
 		s.network, s.model = next.run.network, next.run.model
 		go s.tend(next.run, next.settings.Checkpoints.Every)
+		if next.settings.Tenure != "" && s.engine.fleet != nil {
+			go s.keepProtected(next.run, next.settings.Recover)
+		}
 	}
 	if next.state == api.Running && s.status.state != api.Running {
 		s.activity.used = time.Now()

@@ -36,8 +36,19 @@ func withCaches(volumes, caches []api.Mount) ([]api.Mount, error) {
 	return slices.Concat(volumes, caches), nil
 }
 
+// CheckVolumes says why the engine has none, if it cannot.
+func (e *Engine) CheckVolumes() error {
+	if e.fleet != nil {
+		return errNoVolumes
+	}
+	return nil
+}
+
 // CreateVolume makes an empty volume, which any user in a guest can write to.
 func (e *Engine) CreateVolume(v api.Volume) (api.Volume, error) {
+	if err := e.CheckVolumes(); err != nil {
+		return api.Volume{}, err
+	}
 	if err := checkNotCache(v.Name); err != nil {
 		return api.Volume{}, err
 	}

@@ -12,7 +12,7 @@ import (
 
 // warmSnapshot has spares prepare for a stored snapshot, now and after each create from it.
 func (e *Engine) warmSnapshot(ctx context.Context, host *machine.Host, name string) error {
-	from, saved, err := e.load(store.Snapshots, "snapshot", name)
+	from, saved, err := e.loadSnapshot(ctx, name)
 	if errors.Is(err, api.ErrNotFound) {
 		return nil // it may yet be taken
 	}
@@ -29,7 +29,7 @@ func (e *Engine) warmSnapshot(ctx context.Context, host *machine.Host, name stri
 		host.Favour(&from.Manifest, prefault)
 	}
 	host.Expect(&machine.Options{From: from, Prefault: prefault})
-	if _, err := e.store.Stat(store.Snapshots, name); err != nil {
+	if _, err := e.snapshots.stat(name); err != nil {
 		return host.Forget(&from.Manifest) // it was removed meanwhile
 	}
 	return nil

@@ -16,7 +16,9 @@ type Command struct {
 	User     protocol.Text     `json:"user,omitempty"`
 	Terminal *api.TerminalSize `json:"terminal,omitempty"`
 	Stdin    bool              `json:"stdin,omitempty"`
-	Timeout  time.Duration     `json:"timeout,omitempty"`
+	// Detach starts it with nobody attached. No input follows, and the response has only the PID.
+	Detach  bool          `json:"detach,omitempty"`
+	Timeout time.Duration `json:"timeout,omitempty"`
 }
 
 // Progress is a message among the Data and Stderr frames that a command's output comes in. The

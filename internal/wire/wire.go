@@ -3,7 +3,11 @@
 package wire
 
 import (
+	"cmp"
 	"fmt"
+	"net/url"
+	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/bulkhead-vm/bulkhead/api"
@@ -15,8 +19,16 @@ const (
 	Prefix = "/bulkhead/v1"
 	// StreamType is the media type of a run of package protocol's frames.
 	StreamType = "application/vnd.bulkhead.frames"
+	// EventsType is that of JSON, one value to a line.
+	EventsType = "application/x-ndjson"
 	// HeaderName holds the name of a tree's top, escaped as in a URL's path.
 	HeaderName = "Bulkhead-Name"
+	// HeaderMissing names a fleet's workers whose part a listing lacks.
+	HeaderMissing = "Bulkhead-Missing-Workers"
+	// HeaderWentBack comes with each answer about a sandbox that has been recovered, and has its checkpoint's time.
+	HeaderWentBack = "Bulkhead-Went-Back"
+	// HeaderSession is the Model Context Protocol's.
+	HeaderSession = "Mcp-Session-Id"
 )
 
 // Spec is a Spec with its policy.
@@ -118,4 +130,19 @@ type Rollback struct {
 // Console is the end of a guest kernel's console, with control characters escaped.
 type Console struct {
 	Text string `json:"text"`
+}
+
+// Prune lists waste as KIND/NAME.
+type Prune struct {
+	Items []string `json:"items"`
+}
+
+// Segment keeps a name to one part of a path, whatever it holds.
+func Segment(name string) string {
+	return "/" + strings.ReplaceAll(url.PathEscape(cmp.Or(name, " ")), ".", "%2E")
+}
+
+// Timeout is a sandbox's time to live from now.
+type Timeout struct {
+	Timeout time.Duration `json:"timeout_ns"`
 }

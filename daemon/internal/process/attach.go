@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-vm/bulkhead"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/phase"
 )
 
 // attachment shares the agent's one connection to a process among the requests
@@ -82,6 +83,16 @@ func (t *Table) Start(cmd *bulkhead.Cmd, note Note) (*Follower, error) {
 	return f, nil
 }
 
+// Background is Start with nobody following.
+func (t *Table) Background(cmd *bulkhead.Cmd, note Note) (*bulkhead.Process, error) {
+	cmd.Label = note.encode()
+	p, err := cmd.Background()
+	if err == nil {
+		t.enforce(p)
+	}
+	return p, err
+}
+
 func (t *Table) attach(cmd *bulkhead.Cmd) (*Follower, error) {
 	a := &attachment{table: t, cmd: cmd, done: make(chan struct{})}
 	first := a.add()
@@ -149,6 +160,8 @@ func (f *Follower) Leave() {
 func (f *Follower) Follow(ctx context.Context, send func(Output) error) error {
 	quiet := time.NewTicker(KeepAlive)
 	defer quiet.Stop()
+	phase.End(ctx, "start")
+	begun := false
 	for {
 		var output Output
 		select {
@@ -158,6 +171,10 @@ func (f *Follower) Follow(ctx context.Context, send func(Output) error) error {
 			return ctx.Err()
 		case <-f.done:
 			return f.err
+		}
+		if output.Data != nil && !begun {
+			begun = true
+			phase.End(ctx, "first output")
 		}
 		if err := send(output); err != nil {
 			return err

@@ -17,12 +17,17 @@ type Note struct {
 	Dir      string            `json:"cwd,omitempty"`
 	Env      map[string]string `json:"envs,omitempty"`
 	Deadline time.Time         `json:"deadline,omitzero"`
+	Started  time.Time         `json:"started,omitzero"`
+	// Stdin is set if its input is left open.
+	Stdin bool `json:"stdin,omitempty"`
 }
 
 func (n Note) encode() string {
+	n.Started = time.Now().UTC()
 	data, _ := json.Marshal(n) // strings and a near time cannot fail
 	if len(data) > maxNote && n.Env != nil {
-		return Note{Tag: n.Tag, Dir: n.Dir, Deadline: n.Deadline}.encode()
+		n.Env = nil
+		return n.encode()
 	}
 	return string(data)
 }

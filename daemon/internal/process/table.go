@@ -59,6 +59,11 @@ func (t *Table) Find(ctx context.Context, want Selector) (*bulkhead.Process, err
 	return t.find(ctx, want, false)
 }
 
+// FindAny also returns one that has exited unseen.
+func (t *Table) FindAny(ctx context.Context, want Selector) (*bulkhead.Process, error) {
+	return t.find(ctx, want, true)
+}
+
 // find prefers a running process to one that has exited unseen, which it returns
 // only if exited is set.
 func (t *Table) find(ctx context.Context, want Selector, exited bool) (found *bulkhead.Process, err error) {

@@ -39,6 +39,8 @@ const (
 	// GetRoots returns the certificates that the host trusts, as PEM.
 	GetRoots     calls.Method[calls.None, []byte]    = "roots"
 	GetHostFiles calls.Method[calls.None, HostFiles] = "host-files"
+	// IsCluster is for an engine that is one of a cluster's.
+	IsCluster calls.Method[netip.Addr, bool] = "cluster"
 	// Lookup and LookupRecords are for an engine that has a resolver of its own.
 	Lookup        calls.Method[string, []netip.Addr] = "lookup"
 	LookupRecords calls.Method[RecordQuery, Records] = "records"
@@ -49,6 +51,8 @@ type Settings struct {
 	// Upstream has no Resolver. With AskEngine, that is the engine's.
 	Upstream  setup.Upstream
 	AskEngine bool
+	// InCluster has IsCluster asked of each public address.
+	InCluster bool
 }
 
 // Change puts rules in force on a network.

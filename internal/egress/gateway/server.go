@@ -19,6 +19,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/egress/authority"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/gatewayfilter"
 	"github.com/bulkhead-vm/bulkhead/internal/egress/names"
+	"github.com/bulkhead-vm/bulkhead/internal/egress/policy"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
 	"github.com/bulkhead-vm/bulkhead/jailer"
 	"github.com/bulkhead-vm/bulkhead/netfilter"
@@ -95,6 +96,12 @@ func (s *server) configure(r *calls.Request, settings Settings) (none calls.None
 		roots, _ := GetRoots.Call(context.Background(), engine, none) // with none, no server is trusted
 		return roots
 	})
+	if err == nil && settings.InCluster {
+		s.gateway.isHost = policy.OrCluster(s.gateway.isHost, func(a netip.Addr) bool {
+			is, err := IsCluster.Call(context.Background(), engine, a)
+			return is || err != nil
+		})
+	}
 	if err == nil && settings.AskEngine {
 		s.gateway.records = func(ctx context.Context, q RecordQuery) (Records, error) { return LookupRecords.Call(ctx, engine, q) }
 	}

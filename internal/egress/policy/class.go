@@ -97,3 +97,9 @@ func Classify(dst netip.AddrPort, isHost func(netip.Addr) bool) Destination {
 	}
 	return d
 }
+
+// OrCluster has an address of the cluster count as the host's own, if it would otherwise be public. Its
+// private ones are closed already, and stay open to a rule that names their range.
+func OrCluster(isHost, isCluster func(netip.Addr) bool) func(netip.Addr) bool {
+	return func(a netip.Addr) bool { return isHost(a) || blockOf(a).class == ClassPublic && isCluster(a) }
+}

@@ -52,7 +52,7 @@ func newCache(e *engine.Engine, scope string) *cache {
 	id := fmt.Sprintf("%.16x", sha256.Sum256([]byte(scope)))
 	return &cache{
 		engine: e, home: e.Store(), dir: e.Store().Path(cacheDir, id), used: time.Now(),
-		namePrefix: image.InternalPrefix + "steps/" + id + ":", volumePrefix: engine.CachePrefix + id + ".",
+		namePrefix: image.StepsPrefix + id + ":", volumePrefix: engine.CachePrefix + id + ".",
 	}
 }
 

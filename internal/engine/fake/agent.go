@@ -30,7 +30,7 @@ type memory struct {
 func (v *VMM) await(ready func() bool, f func()) bool {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	for v.life.Err() == nil && (v.paused || !ready()) {
+	for v.life.Err() == nil && (v.standsStillLocked() || !ready()) {
 		v.changed.Wait()
 	}
 	if v.life.Err() != nil {
@@ -70,6 +70,10 @@ func (v *VMM) answer(conn *protocol.Conn, stream *os.File) {
 		return
 	case request.Op == protocol.OpAttach:
 		v.follow(conn, request.Process)
+		return
+	case request.Op == protocol.OpLog:
+		_ = conn.Send(protocol.Reply{Process: &protocol.Process{ID: request.Process}})
+		_ = conn.Send(protocol.Reply{Exit: &protocol.Exit{}})
 		return
 	case request.Op == protocol.OpDial:
 		v.serveHTTP(conn, stream, request.Port)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/monitor/control"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/boottime"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
 )
 
@@ -37,6 +38,7 @@ type VMM struct {
 	machine control.Machine
 	files   control.Files
 	paused  bool
+	until   time.Duration
 	memory  memory
 	disk    *layer.Disk
 }
@@ -46,6 +48,18 @@ func (v *VMM) Crash() { v.die() }
 
 // Dying reports whether it has been killed.
 func (v *VMM) Dying() bool { return v.life.Err() != nil }
+
+// Runs returns the name of its guest, if that could take a step now.
+func (v *VMM) Runs() (hostname string) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.Dying() || v.standsStillLocked() {
+		return ""
+	}
+	return v.memory.Hostname
+}
+
+func (v *VMM) standsStillLocked() bool { return v.paused || v.until != 0 && boottime.Now() >= v.until }
 
 // Compute adds to the processor time that it has used.
 func (v *VMM) Compute(d time.Duration) { v.cpuTime.Add(int64(d)) }
@@ -130,7 +144,7 @@ func (v *VMM) serve(socket *os.File) {
 		}
 		request.Files.Close()
 		reply.Error = control.NewError(err)
-		if request.Op != control.OpConnect {
+		if !request.Op.IsOneWay() {
 			_ = conn.Send(reply) // if the engine has gone, Receive says so
 		}
 	}
@@ -142,6 +156,8 @@ func (v *VMM) handleLocked(request, reply *control.Message) (err error) {
 		return v.loadLocked(request)
 	case control.OpConnect:
 		v.accept(request.Files, v.answer)
+	case control.OpExtend:
+		v.until = request.Until
 	case control.OpPause, control.OpResume:
 		v.paused = request.Op == control.OpPause
 	case control.OpSnapshot:
@@ -172,7 +188,7 @@ func (v *VMM) accept(files control.Files, serve func(*protocol.Conn, *os.File)) 
 }
 
 func (v *VMM) loadLocked(request *control.Message) error {
-	v.machine, v.paused = *request.Machine, request.Paused
+	v.machine, v.paused, v.until = *request.Machine, request.Paused, request.Until
 	v.replaceFiles(request.Files, control.Disks, control.RootDeltas, control.MemoryLayers, control.DiskLayers, control.Top, control.Marks, control.Tap)
 	below, err := layer.OpenChain(v.machine.Disk, v.files[control.DiskLayers])
 	if err != nil {

@@ -56,6 +56,8 @@ type Options struct {
 	Kept *store.KeptDisk
 	// Paused leaves a restored machine to be resumed.
 	Paused bool
+	// Until, if set, is when the guest stands still, unless [Machine.Extend] gives it longer.
+	Until time.Duration
 	// Prefault is as in control.Machine. Only a boot cache or a favoured snapshot has one.
 	Prefault []byte
 }
@@ -154,7 +156,7 @@ func (h *Host) Start(ctx context.Context, o *Options) (_ *Machine, err error) {
 
 func (m *Machine) loadRequest(o *Options) *control.Message {
 	shape, from := &m.chain.Shape, m.chain
-	r := &control.Message{Op: control.OpLoad, Blob: o.From.State, Paused: o.Paused}
+	r := &control.Message{Op: control.OpLoad, Blob: o.From.State, Paused: o.Paused, Until: o.Until}
 	r.Machine = &control.Machine{
 		CPUs: shape.CPUs, Model: vmm.Model(shape.CPUModel), Memory: shape.Memory, Disk: shape.Disk, MAC: o.MAC, Prefault: o.Prefault,
 		Disks:     []control.Disk{{Size: from.AgentDisk.Size &^ 511}, {Size: from.RootDisk.Size &^ 511}},
@@ -268,6 +270,11 @@ func (m *Machine) Pause(ctx context.Context) error {
 	_, err := m.call(&control.Message{Op: control.OpPause}, m.host.Timeout)
 	m.paused = err == nil
 	return err
+}
+
+// Extend lets the guest run until a later time on the clock of package boottime.
+func (m *Machine) Extend(until time.Duration) error {
+	return m.send(&control.Message{Op: control.OpExtend, Until: until}, m.host.Timeout)
 }
 
 // Paused reports whether the guest is stopped.

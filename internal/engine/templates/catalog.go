@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -21,7 +22,9 @@ import (
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/remote"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/turns"
 )
 
 const (
@@ -29,6 +32,8 @@ const (
 	recordFile = "record.json"
 	// MaxTemplates is for each owner.
 	MaxTemplates = 10_000
+	// maxTries is how often a change is made again, after another worker's came first.
+	maxTries = 32
 )
 
 // Catalog is the templates of an engine's state folder. It is safe for concurrent use.
@@ -38,8 +43,11 @@ type Catalog struct {
 	Admit func(ctx context.Context, owner string, spec *api.Spec) (release func(), err error)
 	// Lifetime, if set, bounds the making of a snapshot in place of the create that needed it.
 	Lifetime context.Context
+	// Fleet is set if the engine is a worker.
+	Fleet *Fleet
 
-	making singleflight.Group
+	making   singleflight.Group
+	changing turns.Turns
 }
 
 func (c *Catalog) store() *store.Store { return c.Engine.Store() }
@@ -48,21 +56,29 @@ func (c *Catalog) path(name Name, file ...string) string {
 	return c.store().Path(append([]string{catalogDir, name.String()}, file...)...)
 }
 
-func (c *Catalog) readRecord(name Name) (*Record, error) {
-	defer c.store().User().Act()()
-	data, err := os.ReadFile(c.path(name, recordFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, notFound(name)
-	} else if err != nil {
-		return nil, err
-	}
+func (c *Catalog) readRecord(name Name) (*Record, error) { return c.readAsOf(name, false) }
+
+// readAsOf returns a record even with an error, for a caller that will replace it. recent is as for readShared.
+func (c *Catalog) readAsOf(name Name, recent bool) (_ *Record, err error) {
 	r := &Record{Name: name}
+	var data []byte
+	if c.Fleet == nil {
+		defer c.store().User().Act()()
+		data, err = os.ReadFile(c.path(name, recordFile))
+	} else if r.shared, err = c.readShared(name, recent); err == nil {
+		data = r.shared.Value
+	}
+	if errors.Is(err, fs.ErrNotExist) || err == nil && data == nil {
+		return r, notFound(name)
+	} else if err != nil {
+		return r, err
+	}
 	err = json.Unmarshal(data, r)
 	if r.Version > recordVersion {
-		return nil, fmt.Errorf("template %q has version %d: %w", name, r.Version, api.ErrVersion)
+		return r, fmt.Errorf("template %q has version %d: %w", name, r.Version, api.ErrVersion)
 	}
 	if err != nil || r.Version < 1 || r.Tags == nil || slices.ContainsFunc(r.Builds, isDamaged) || slices.ContainsFunc(r.Dropped, isBadID) {
-		return nil, fmt.Errorf("template %q is %w; remove it and make it again", name, api.ErrCorrupt)
+		return r, fmt.Errorf("template %q is %w; remove it and make it again", name, api.ErrCorrupt)
 	}
 	return r, nil
 }
@@ -88,11 +104,19 @@ func (c *Catalog) Read(name Name) (*Record, error) {
 }
 
 func (c *Catalog) isAbandoned(name Name, b *Build) bool {
+	if worker := c.Elsewhere(b); worker != "" {
+		return !c.Fleet.Exists(worker)
+	}
 	return b.Status == Waiting && time.Since(b.Created) > longestWait || b.Status == Building && !c.isLocked(c.logPath(name, b.ID))
 }
 
 // Names lists the templates of every owner, in order.
 func (c *Catalog) Names() ([]Name, error) {
+	if c.Fleet != nil {
+		names, _, err := c.sharedNames()
+		slices.SortFunc(names, func(a, b Name) int { return strings.Compare(a.String(), b.String()) })
+		return names, err
+	}
 	defer c.store().User().Act()()
 	entries, err := os.ReadDir(c.store().Path(catalogDir))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -107,6 +131,10 @@ func (c *Catalog) Names() ([]Name, error) {
 
 // Bytes returns what each owner's records and logs take. What cannot be read counts for nothing.
 func (c *Catalog) Bytes() map[string]int64 {
+	if c.Fleet != nil {
+		_, totals, _ := c.sharedNames()
+		return totals
+	}
 	names, _ := c.Names()
 	defer c.store().User().Act()()
 	totals := map[string]int64{}
@@ -139,27 +167,41 @@ func (c *Catalog) List(keep func(Name) bool) (all []*Record, err error) {
 }
 
 // update changes a record in one commit, and then frees what it no longer needs.
-func (c *Catalog) update(name Name, create bool, change func(*Record) error) (*Record, error) {
-	unlock, err := c.lockFolder(context.Background(), c.store().Path(catalogDir))
+func (c *Catalog) update(name Name, create bool, change func(*Record) error) (r *Record, err error) {
+	var retagged bool
+	for range maxTries {
+		if r, retagged, err = c.tryUpdate(name, create, change); r != nil || !errors.Is(err, remote.ErrChanged) {
+			break
+		}
+	}
+	if retagged && c.Fleet != nil {
+		c.Engine.Catalog().Settle(c.Engine.Lifetime())
+	}
+	return r, err
+}
+
+// tryUpdate returns the record once that is stored.
+func (c *Catalog) tryUpdate(name Name, create bool, change func(*Record) error) (_ *Record, retagged bool, err error) {
+	unlock, err := c.lockRecords(name)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	defer unlock()
 	r, err := c.readRecord(name)
 	if create && errors.Is(err, api.ErrNotFound) {
-		r, err = c.newRecord(name)
+		err = c.begin(r)
 	}
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
-	wasTagged := r.tagged()
+	tags, wasTagged := maps.Clone(r.Tags), r.tagged()
 	c.failAbandoned(r)
 	if err := change(r); err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	r.trim()
 	if err := c.write(r); err != nil {
-		return nil, err
+		return nil, false, err
 	}
 
 	tagged := r.tagged()
@@ -168,15 +210,28 @@ func (c *Catalog) update(name Name, create bool, change func(*Record) error) (*R
 			_ = c.removeSnapshots(id) // what stays goes with its build
 		}
 	}
-	return r, c.sweep(r)
+	if err = c.sweep(r); errors.Is(err, remote.ErrChanged) {
+		err = nil // whoever has changed it sweeps too
+	}
+	return r, !maps.Equal(tags, r.Tags), err
 }
 
-func (c *Catalog) newRecord(name Name) (*Record, error) {
-	names, err := c.Names()
-	if len(slices.DeleteFunc(names, func(other Name) bool { return other.Owner != name.Owner })) >= MaxTemplates {
-		return nil, fmt.Errorf("another template would be %w of %d; remove some", api.ErrLimit, MaxTemplates)
+// lockRecords takes only one name's turn in a fleet, where a change waits for the remote store.
+func (c *Catalog) lockRecords(name Name) (unlock func(), err error) {
+	if c.Fleet != nil {
+		return c.changing.Take(name.String()), nil
 	}
-	return &Record{Name: name, Version: recordVersion, Created: time.Now().UTC(), Tags: map[string]Tag{}}, err
+	return c.lockFolder(context.Background(), c.store().Path(catalogDir))
+}
+
+// begin fills in the record of a new template.
+func (c *Catalog) begin(r *Record) error {
+	names, err := c.Names()
+	if len(slices.DeleteFunc(names, func(other Name) bool { return other.Owner != r.Name.Owner })) >= MaxTemplates {
+		return fmt.Errorf("another template would be %w of %d; remove some", api.ErrLimit, MaxTemplates)
+	}
+	r.Version, r.Created, r.Tags = recordVersion, time.Now().UTC(), map[string]Tag{}
+	return err
 }
 
 func (c *Catalog) failAbandoned(r *Record) {
@@ -189,6 +244,9 @@ func (c *Catalog) failAbandoned(r *Record) {
 }
 
 func (c *Catalog) write(r *Record) error {
+	if c.Fleet != nil {
+		return c.writeShared(r, false)
+	}
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err
@@ -199,12 +257,12 @@ func (c *Catalog) write(r *Record) error {
 // sweep removes what dropped builds have left, and with the last build the template.
 func (c *Catalog) sweep(r *Record) error {
 	for _, id := range r.Dropped {
-		if err := errors.Join(c.free(r.Name, id), c.store().RemoveFile(c.logPath(r.Name, id))); err != nil {
+		if err := errors.Join(c.free(r.Name, id), c.removeLog(r.Name, id)); err != nil {
 			return err
 		}
 	}
 	if len(r.Builds) == 0 {
-		return c.removeFolder(r.Name)
+		return c.removeRecord(r)
 	}
 	if len(r.Dropped) == 0 {
 		return nil
@@ -213,12 +271,17 @@ func (c *Catalog) sweep(r *Record) error {
 	return c.write(r)
 }
 
-func (c *Catalog) removeFolder(name Name) error {
-	if err := c.store().RemoveFile(c.path(name, recordFile)); err != nil {
+func (c *Catalog) removeRecord(r *Record) (err error) {
+	if c.Fleet != nil {
+		err = c.writeShared(r, true)
+	} else {
+		err = c.store().RemoveFile(c.path(r.Name, recordFile))
+	}
+	if err != nil {
 		return err
 	}
 	defer c.store().User().Act()()
-	return os.RemoveAll(c.path(name))
+	return os.RemoveAll(c.path(r.Name))
 }
 
 // free removes a build's snapshots and its image.
@@ -232,7 +295,7 @@ func (c *Catalog) free(name Name, id string) error {
 
 // removeSnapshots removes those of a build.
 func (c *Catalog) removeSnapshots(id string) error {
-	names, err := c.store().List(store.Snapshots)
+	names, err := c.Engine.SnapshotNames()
 	for _, name := range names {
 		if !strings.HasPrefix(name, snapshotPrefix(id)) {
 			continue
@@ -262,6 +325,19 @@ func (c *Catalog) Remove(name Name) error {
 	return err
 }
 
+// RemoveUntagged removes one of [Record.Untagged], or returns [api.ErrInUse].
+func (c *Catalog) RemoveUntagged(name Name, id string) error {
+	_, err := c.update(name, false, func(r *Record) error {
+		b := r.Build(id)
+		if !slices.Contains(r.Untagged(), b) {
+			return fmt.Errorf("build %s is %w", id, api.ErrInUse)
+		}
+		r.Builds, r.Dropped = slices.DeleteFunc(r.Builds, func(other *Build) bool { return other == b }), append(r.Dropped, id)
+		return nil
+	})
+	return err
+}
+
 // removeDamaged finds the builds by their images.
 func (c *Catalog) removeDamaged(name Name) error {
 	images, err := c.Engine.ImageStore().ListPrefix(ImageOf(name, ""))
@@ -271,7 +347,8 @@ func (c *Catalog) removeDamaged(name Name) error {
 	if err != nil {
 		return err
 	}
-	return c.removeFolder(name)
+	r, _ := c.readRecord(name)
+	return c.removeRecord(r)
 }
 
 // Assign points tags at the build that another tag names.

@@ -79,7 +79,13 @@ func (c *Catalog) Begin(name Name, id string) (*Job, error) {
 			return fmt.Errorf("build %s has been started already: %w", id, api.ErrState)
 		}
 		b.Status = Building
+		if c.Fleet != nil {
+			b.Worker = c.Fleet.Worker
+		}
 		j.Build = *b
+		if j.file != nil {
+			return nil // an earlier try has opened it
+		}
 		return j.openLog()
 	})
 	if err != nil && j.file != nil {
@@ -91,6 +97,9 @@ func (c *Catalog) Begin(name Name, id string) (*Job, error) {
 // openLog takes the lock that tells a build under way from one whose process has died.
 func (j *Job) openLog() (err error) {
 	defer j.catalog.store().User().Act()()
+	if err := os.MkdirAll(j.catalog.path(j.name), 0o700); err != nil {
+		return err
+	}
 	if j.file, err = os.OpenFile(j.catalog.logPath(j.name, j.Build.ID), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
 		return err
 	}
@@ -114,6 +123,7 @@ func (j *Job) Prepare(ctx context.Context) error {
 
 // Finish gives the build its tags, but for those that a later build has taken.
 func (j *Job) Finish() (*Record, error) {
+	j.shareLog()
 	r, err := j.catalog.update(j.name, false, func(r *Record) error {
 		b := r.Build(j.Build.ID)
 		if b == nil {
@@ -135,6 +145,7 @@ func (j *Job) Finish() (*Record, error) {
 func (j *Job) Fail(step, why string) error {
 	j.Say(Error, step, "Build failed: "+why)
 	defer func() { _ = store.Unlock(j.file) }()
+	j.shareLog()
 	unfreed := j.catalog.free(j.name, j.Build.ID)
 	_, err := j.catalog.update(j.name, false, func(r *Record) error {
 		if b := r.Build(j.Build.ID); b != nil {

@@ -36,12 +36,23 @@ type Entry struct {
 
 func (c *Catalog) logPath(name Name, id string) string { return c.path(name, id+".log") }
 
+func (c *Catalog) removeLog(name Name, id string) error {
+	err := c.store().RemoveFile(c.logPath(name, id))
+	if err != nil || c.Fleet == nil {
+		return err
+	}
+	return c.putLog(id, nil)
+}
+
 // Log returns a build's log so far.
 func (c *Catalog) Log(name Name, b *Build) (entries []json.RawMessage, err error) {
 	defer c.store().User().Act()()
 	data, err := os.ReadFile(c.logPath(name, b.ID))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
+		if c.Fleet == nil {
+			return nil, nil
+		}
+		data, err = c.sharedLog(b.ID)
 	}
 	for line := range bytes.Lines(data) {
 		if bytes.HasSuffix(line, []byte("\n")) { // or it is being written

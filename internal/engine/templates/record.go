@@ -11,6 +11,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/remote"
 )
 
 const (
@@ -45,6 +46,8 @@ type Record struct {
 	Tags    map[string]Tag `json:"tags"`
 	// Dropped lists builds whose image, snapshots and log may still have to be removed.
 	Dropped []string `json:"dropped,omitempty"`
+
+	shared *remote.Item // what it was read from, in a fleet
 }
 
 // Tag points at a build that is ready.
@@ -61,6 +64,8 @@ type Build struct {
 	Finished time.Time `json:"finished,omitzero"`
 	// Wants lists the tags that it takes once it is ready.
 	Wants []string `json:"wants"`
+	// Worker is the one of a fleet that has run it.
+	Worker string `json:"worker,omitempty"`
 	// Failure and FailedStep say why it has failed.
 	Failure    string `json:"failure,omitempty"`
 	FailedStep string `json:"failed_step,omitempty"`
@@ -145,6 +150,12 @@ func (r *Record) tagged() map[string]bool {
 		ids[tag.Build] = true
 	}
 	return ids
+}
+
+// Untagged returns the builds that have ended, and that no tag names.
+func (r *Record) Untagged() []*Build {
+	tagged := r.tagged()
+	return slices.DeleteFunc(slices.Clone(r.Builds), func(b *Build) bool { return tagged[b.ID] || !b.isFinished() })
 }
 
 // trim drops the oldest of the builds that nothing points at.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/engine"
@@ -24,7 +25,7 @@ func (c *Catalog) Find(owner, text string) (*Found, error) {
 	if err != nil {
 		return nil, fmt.Errorf("template %.140q %w", text, api.ErrNotFound)
 	}
-	r, err := c.readRecord(name)
+	r, err := c.readAsOf(name, true)
 	if err != nil {
 		return nil, err
 	}
@@ -147,15 +148,29 @@ func (c *Catalog) remake(ctx context.Context, f *Found, name string) error {
 		return nil // whoever had the lock has made it
 	}
 	// Those for another platform go first, since they count against their owner's quota.
-	if err := c.removeSnapshots(f.ID); err != nil {
+	if err := c.removeOthers(f.ID); err != nil {
 		return err
 	}
 	err = c.takeSnapshot(ctx, f.Name, f.Build, name, io.Discard)
 	if r, failure := c.readRecord(f.Name); errors.Is(failure, api.ErrNotFound) || failure == nil && r.Build(f.ID) == nil {
 		return errors.Join(notFound(f.Name), c.removeSnapshots(f.ID))
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, api.ErrExists) { // as when another worker was first
 		return fmt.Errorf("make the snapshot of template %q: %w", f.Name.Name, err)
+	}
+	return nil
+}
+
+// removeOthers leaves a fleet the recent ones, which its other workers may be using.
+func (c *Catalog) removeOthers(id string) error {
+	if c.Fleet == nil {
+		return c.removeSnapshots(id)
+	}
+	all, _ := c.Engine.Snapshots() // what stays goes with its build
+	for _, s := range all {
+		if strings.HasPrefix(s.Name, snapshotPrefix(id)) && time.Since(s.Created) > othersSnapshot {
+			_ = c.Engine.RemoveSnapshot(s.Name) // likewise
+		}
 	}
 	return nil
 }

@@ -193,6 +193,18 @@ func (j *job) openLayer(r *calls.Request, i int) (length int64, err error) {
 
 // commit stores the job's layers as the image that info describes.
 func (j *job) commit(ctx context.Context, described Info) (Info, error) {
+	if !j.store.shares(j.ref.String()) {
+		return j.commitHere(ctx, described)
+	}
+	defer j.store.Shared.Pin(j.ref.String())()
+	info, err := j.commitHere(ctx, described)
+	if err != nil {
+		return Info{}, err
+	}
+	return info, j.share(ctx, info)
+}
+
+func (j *job) commitHere(ctx context.Context, described Info) (Info, error) {
 	defer j.store.user.Act()()
 	info := Info{
 		Name: j.ref.String(), Digest: described.Digest, DiskID: j.top(), Added: time.Now().UTC(),

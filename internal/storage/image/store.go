@@ -14,6 +14,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/storage/login"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/calls"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/turns"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
@@ -34,6 +35,10 @@ type Store struct {
 	// Login finds the credentials for a repository. The default is [login.Find].
 	Login func(ctx context.Context, repository string) (login.Credentials, error)
 
+	// Shared, if set, has the images, and this store only copies. Set it before any use.
+	Shared Shared
+
+	fetching     *turns.Turns // by name
 	user         *account.User
 	dir          string
 	retryDelay   time.Duration // before the first retry of a request; then doubled
@@ -49,7 +54,7 @@ func Open(dir string, user *account.User) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{Login: login.Find, user: user, dir: dir, retryDelay: 250 * time.Millisecond, stallTimeout: time.Minute}
+	s := &Store{Login: login.Find, fetching: new(turns.Turns), user: user, dir: dir, retryDelay: 250 * time.Millisecond, stallTimeout: time.Minute}
 	leftovers, err := os.ReadDir(filepath.Join(dir, tmpDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = s.create()
@@ -81,6 +86,13 @@ func (s *Store) Stat(name string) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
+	if s.shares(ref.String()) {
+		p, err := s.findShared(ref.String())
+		if err != nil {
+			return Info{}, err
+		}
+		return p.Info, nil
+	}
 	info, err := readRecord(s.recordPath(ref.String()))
 	if errors.Is(err, fs.ErrNotExist) {
 		return Info{}, notStored(ref.String())
@@ -92,10 +104,13 @@ func notStored(name string) error {
 	return fmt.Errorf("%w: %s; pull or import it first", ErrNotFound, name)
 }
 
-// Acquire opens a stored image, with no use of the network. It returns
+// Acquire opens a stored image, and asks no registry. It returns
 // [ErrNotFound] if the image has yet to be pulled.
 func (s *Store) Acquire(name string) (*Image, error) {
 	defer s.user.Act()()
+	if ref, err := parseReference(name); err == nil && s.shares(ref.String()) {
+		return s.acquireShared(ref)
+	}
 	var missing Info
 	for {
 		info, err := s.Stat(name)
@@ -159,9 +174,19 @@ func (s *Store) ListPrefix(prefix string) ([]Info, error) {
 }
 
 func (s *Store) list(wanted func(file string) bool) ([]Info, error) {
+	infos, err := s.listOwn(wanted)
+	if s.Shared != nil {
+		var unlisted error
+		infos, unlisted = s.listShared(infos, wanted)
+		err = errors.Join(err, unlisted)
+	}
+	slices.SortFunc(infos, func(a, b Info) int { return strings.Compare(a.Name, b.Name) })
+	return infos, err
+}
+
+func (s *Store) listOwn(wanted func(file string) bool) ([]Info, error) {
 	defer s.user.Act()()
 	infos, errs := s.records(wanted)
-	slices.SortFunc(infos, func(a, b Info) int { return strings.Compare(a.Name, b.Name) })
 	return infos, errors.Join(errs...)
 }
 
@@ -176,6 +201,13 @@ func (s *Store) Forget(name string) error {
 }
 
 func (s *Store) remove(name string, check func(Info) error) error {
+	if ref, err := parseReference(name); err == nil && s.shares(ref.String()) {
+		return s.removeShared(ref.String())
+	}
+	return s.removeOwn(name, check)
+}
+
+func (s *Store) removeOwn(name string, check func(Info) error) error {
 	defer s.user.Act()()
 	ref, err := parseReference(name)
 	if err != nil {

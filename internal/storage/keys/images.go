@@ -75,9 +75,17 @@ func (d Dir) AddImage(name, image, digest string) error {
 	if err != nil {
 		return err
 	}
+	if err := Hold(digests, image, digest); err != nil {
+		return err
+	}
+	return d.write(d.imagesPath(name), heldImages{version, digests}, wholefile.Replace)
+}
+
+// Hold adds an image to a key's, within their limit.
+func Hold(digests map[string]string, image, digest string) error {
 	digests[image] = digest
 	if len(digests) > maxImages {
 		return fmt.Errorf("a key has at most %d images", maxImages)
 	}
-	return d.write(d.imagesPath(name), heldImages{version, digests}, wholefile.Replace)
+	return nil
 }

@@ -40,6 +40,7 @@ func newHost(t *testing.T, c Config) *host {
 	shelf, err := Open(local, c)
 	require.NoError(t, err)
 	t.Cleanup(func() { shelf.Close(); require.NoError(t, local.Close(true)) })
+	shelf.width = 1 // so that the hooks count calls in one order
 	h := &host{Shelf: shelf, t: t, raw: shelf.objects}
 	if h.raw != nil {
 		shelf.objects = hooked{h.raw, h}
@@ -59,8 +60,8 @@ func (o hooked) do(op, key string, call func() error) error {
 	return o.host.around(op, key, call)
 }
 
-func (o hooked) get(ctx context.Context, key string) (r io.ReadCloser, err error) {
-	err = o.do("get", key, func() (err error) { r, err = o.objects.get(ctx, key); return err })
+func (o hooked) get(ctx context.Context, key string, offset int64) (r io.ReadCloser, err error) {
+	err = o.do("get", key, func() (err error) { r, err = o.objects.get(ctx, key, offset); return err })
 	return r, err
 }
 
@@ -140,12 +141,12 @@ func (h *host) suspend(id, text string, volumes ...store.Mount) {
 
 func (h *host) send(id, text string) {
 	h.suspend(id, text)
-	require.NoError(h.t, h.Send(h.t.Context(), id))
+	require.NoError(h.t, h.Send(h.t.Context(), id, Parcel{}))
 }
 
 // resume returns what the sandbox's newest memory holds, and then its settings.
 func (h *host) resume(id string) (found string, err error) {
-	err = h.Take(h.t.Context(), id, func(claim func() error) error {
+	err = h.Take(h.t.Context(), id, func(_ *Entry, claim func() error) error {
 		n, err := h.local.Load(store.Suspended, id)
 		if err != nil {
 			return err
@@ -173,7 +174,7 @@ func (h *host) mustResume(id, want string) {
 
 // amend adds to a sandbox's settings, once.
 func (h *host) amend(id, more string) error {
-	return h.Amend(h.t.Context(), id, func(m *store.Manifest) ([]byte, error) {
+	return h.Amend(h.t.Context(), id, nil, func(m *store.Manifest) ([]byte, error) {
 		return fmt.Appendf(nil, "%q", strings.ReplaceAll(strings.Trim(string(m.Settings), `"`), more, "")+more), nil
 	})
 }
@@ -193,7 +194,7 @@ func (h *host) keys(dir string) (keys []string) {
 }
 
 func (h *host) content(key string) string {
-	r, err := h.raw.get(h.t.Context(), key)
+	r, err := h.raw.get(h.t.Context(), key, 0)
 	require.NoError(h.t, err)
 	defer r.Close()
 	plain, err := h.sealer.Load().open(r, key)

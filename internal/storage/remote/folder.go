@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path"
 	"strings"
@@ -30,6 +31,7 @@ func (f *folder) handOver(u account.User) (err error) {
 		return err
 	}
 	entries := []string{identityKey, probeKey, checkKey, sealedKey, sharedDir, sandboxesDir, logsDir, layersDir, condemnedDir, uploadsDir, partialDir}
+	entries = append(entries, checkpointsDir, catalogDir)
 	if err := account.HandOver(f.name, u, entries); err != nil {
 		return err
 	}
@@ -62,7 +64,7 @@ func (f *folder) with(ctx context.Context, use func(*os.Root) error) (err error)
 	return use(root)
 }
 
-func (f *folder) get(ctx context.Context, key string) (r io.ReadCloser, err error) {
+func (f *folder) get(ctx context.Context, key string, offset int64) (r io.ReadCloser, err error) {
 	err = f.with(ctx, func(root *os.Root) error {
 		// Opening a FIFO would wait, and opening a device can act on it.
 		if err := checkRegular(root, key); err != nil {
@@ -76,7 +78,7 @@ func (f *folder) get(ctx context.Context, key string) (r io.ReadCloser, err erro
 			r = struct {
 				io.Reader
 				io.Closer
-			}{interruptible{ctx, file}, file}
+			}{interruptible{ctx, io.NewSectionReader(file, offset, math.MaxInt64-offset)}, file}
 		}
 		return err
 	})
@@ -96,7 +98,7 @@ func checkRegular(root *os.Root, key string) error {
 
 func (f *folder) has(ctx context.Context, key string) (bool, error) {
 	// An NFS client may answer a stat from its cache, but not an open.
-	r, err := f.get(ctx, key)
+	r, err := f.get(ctx, key, 0)
 	if errors.Is(err, errAbsent) {
 		return false, nil
 	}

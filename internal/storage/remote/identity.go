@@ -19,6 +19,9 @@ import (
 
 const (
 	storeFormat = 2
+	// fleetFormat is that of a store that a fleet has joined. It has layers that only checkpoints
+	// and the catalog use, so a release that knows neither must not prune it.
+	fleetFormat = 3
 	knownDir    = "remotes"
 )
 
@@ -42,7 +45,7 @@ func (s *Shelf) readIdentity(ctx context.Context) (found identity, err error) {
 		return found, err
 	}
 	err = json.Unmarshal(data, &found)
-	if found.Format > storeFormat {
+	if found.Format > fleetFormat {
 		return found, fmt.Errorf("it has format %d: %w", found.Format, store.ErrVersion)
 	}
 	if found.Format == 1 {
@@ -54,8 +57,8 @@ func (s *Shelf) readIdentity(ctx context.Context) (found identity, err error) {
 	return found, nil
 }
 
-func (s *Shelf) writeIdentity(ctx context.Context, id string, ifAbsent bool) error {
-	data, _ := json.Marshal(identity{storeFormat, id}) // these types cannot fail
+func (s *Shelf) writeIdentity(ctx context.Context, id identity, ifAbsent bool) error {
+	data, _ := json.Marshal(id) // these types cannot fail
 	return s.writePlain(ctx, identityKey, data, ifAbsent)
 }
 
@@ -73,6 +76,19 @@ func (s *Shelf) identify(ctx context.Context, create bool) (string, error) {
 	return id, nil
 }
 
+// Join readies the store for a fleet.
+func (s *Shelf) Join(ctx context.Context) error {
+	id, err := s.identify(ctx, true)
+	if err != nil {
+		return err
+	}
+	found, err := s.readIdentity(ctx)
+	if err != nil || found.Format == fleetFormat {
+		return err
+	}
+	return s.writeIdentity(ctx, identity{fleetFormat, id}, false)
+}
+
 func (s *Shelf) notePath() string {
 	return s.local.Path(knownDir, fmt.Sprintf("%.16x", sha256.Sum256([]byte(s.location))))
 }
@@ -86,7 +102,7 @@ func (s *Shelf) recognise(ctx context.Context, create bool) (string, error) {
 		return "", err
 	}
 	found, err := s.readIdentity(ctx)
-	if errors.Is(err, errAbsent) || err == nil && found != (identity{storeFormat, known}) {
+	if errors.Is(err, errAbsent) || err == nil && (found.Format < storeFormat || found.ID != known) {
 		return "", fmt.Errorf("%s %w; mount that, or remove %s to start afresh", s.location, errStrange, note)
 	}
 	if err == nil && s.sealer.Load() == nil {
@@ -116,7 +132,7 @@ func (s *Shelf) meet(ctx context.Context, note string, create bool) (string, err
 		if !create {
 			return "", errUnmade
 		}
-		if err = s.writeIdentity(ctx, store.NewID(), true); err == nil || errors.Is(err, errPresent) {
+		if err = s.writeIdentity(ctx, identity{storeFormat, store.NewID()}, true); err == nil || errors.Is(err, errPresent) {
 			found, err = s.readIdentity(ctx)
 		}
 	}

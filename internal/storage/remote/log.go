@@ -13,33 +13,56 @@ import (
 
 // Each generation has a log: any changes of its settings, and then one claim. A
 // record is written only by a conditional put to the first free place, so every
-// host sees one order. No place is ever freed, or a stale copy could win it.
+// host sees one order. No place is freed while a stale copy could win it.
 
 const maxChanges = 1000
 
-// logRecord has one field set.
+// logRecord is a change, or with an Owner a claim.
 type logRecord struct {
 	Settings json.RawMessage `json:"settings,omitempty"`
-	Owner    string          `json:"owner,omitempty"`
+	// Secrets replaces the earlier ones, if it is there.
+	Secrets json.RawMessage `json:"secrets,omitempty"`
+
+	Owner string `json:"owner,omitempty"`
+	Claim
+}
+
+// Claim says what became of a generation.
+type Claim struct {
+	// Worker has resumed it. With none, it was removed or has left the fleet.
+	Worker string `json:"worker,omitempty"`
+	// Ending is the engine's account of a removal.
+	Ending json.RawMessage `json:"ending,omitempty"`
 }
 
 func (e *Entry) logKey(n int) string {
 	return path.Join(logsDir, e.id, e.Generation+"."+strconv.Itoa(n))
 }
 
-// follow applies e's log to it, and returns the token that has claimed it, if any.
-func (s *Shelf) follow(ctx context.Context, e *Entry) (owner string, err error) {
+// follow applies e's log to it, and returns its claim, which has no Owner if there is none.
+func (s *Shelf) follow(ctx context.Context, e *Entry) (claim logRecord, err error) {
+	if claim, err = s.readLog(ctx, e); err != nil || claim.Owner != "" {
+		return claim, err
+	}
+	return claim, s.check(&e.Manifest)
+}
+
+// readLog is follow, for an entry that may have no manifest.
+func (s *Shelf) readLog(ctx context.Context, e *Entry) (claim logRecord, err error) {
 	// Send adds records too.
 	for ; e.changes <= 2*maxChanges; e.changes++ {
 		var r logRecord
 		if err := s.read(ctx, e.logKey(e.changes), &r); errors.Is(err, errAbsent) {
-			return "", s.check(&e.Manifest)
+			return claim, nil
 		} else if err != nil || r.Owner != "" {
-			return r.Owner, err
+			return r, err
 		}
 		e.Settings = r.Settings
+		if r.Secrets != nil {
+			e.Secrets = r.Secrets
+		}
 	}
-	return "", fmt.Errorf("the log of %s is %w: it is too long", e.key(), store.ErrCorrupt)
+	return claim, fmt.Errorf("the log of %s is %w: it is too long", e.key(), store.ErrCorrupt)
 }
 
 // append adds to e's log, or returns ErrChanged if that has grown since it was read.
@@ -60,10 +83,15 @@ func (s *Shelf) append(ctx context.Context, e *Entry, r logRecord) error {
 }
 
 // withdraw removes all of a claimed generation but its tombstones.
-func (s *Shelf) withdraw(ctx context.Context, e *Entry, owner string) error {
+func (s *Shelf) withdraw(ctx context.Context, e *Entry, claim logRecord) error {
 	// From the end, so that after a failure the log still leads to what is left.
 	for n := e.changes - 1; n >= 0; n-- {
-		if err := s.write(ctx, e.logKey(n), logRecord{Owner: owner}, false); err != nil {
+		if err := s.write(ctx, e.logKey(n), claim, false); err != nil {
+			return err
+		}
+	}
+	if TermOf(e.Generation) != "" {
+		if err := s.objects.remove(ctx, checkpointKey(e.id, e.Generation)); err != nil {
 			return err
 		}
 	}

@@ -27,7 +27,7 @@ func (s *Shelf) trustsPlain(ctx context.Context, sealing string, found identity)
 	if err == nil {
 		return true, nil
 	}
-	if found.Format == storeFormat {
+	if found.Format >= storeFormat {
 		return false, nil
 	}
 	if _, err := s.keyFile.Read(); !errors.Is(err, fs.ErrNotExist) {
@@ -49,7 +49,7 @@ func (s *Shelf) migrate(ctx context.Context, found identity, trusting bool) erro
 	}
 	// From here on, the first release refuses to add to the store.
 	if found.Format < storeFormat {
-		if err := s.writeIdentity(ctx, found.ID, false); err != nil {
+		if err := s.writeIdentity(ctx, identity{storeFormat, found.ID}, false); err != nil {
 			return err
 		}
 	}
@@ -78,7 +78,7 @@ func (s *Shelf) migrate(ctx context.Context, found identity, trusting bool) erro
 }
 
 func (s *Shelf) sealInPlace(ctx context.Context, key string, trusting bool) error {
-	body, err := s.objects.get(ctx, key)
+	body, err := s.objects.get(ctx, key, 0)
 	if errors.Is(err, errAbsent) {
 		return nil
 	} else if err != nil {

@@ -26,8 +26,8 @@ var (
 // objects is a folder or a bucket. An object appears whole and durably, and every
 // later read or listing sees it.
 type objects interface {
-	// get returns errAbsent if there is no such object.
-	get(ctx context.Context, key string) (io.ReadCloser, error)
+	// get reads from an offset, or returns errAbsent if there is no such object.
+	get(ctx context.Context, key string, offset int64) (io.ReadCloser, error)
 	has(ctx context.Context, key string) (bool, error)
 	// put with ifAbsent returns errPresent rather than replace an object.
 	put(ctx context.Context, key string, data *io.SectionReader, ifAbsent bool) error
@@ -41,7 +41,7 @@ type objects interface {
 }
 
 func (s *Shelf) readPlain(ctx context.Context, key string) ([]byte, error) {
-	r, err := s.objects.get(ctx, key)
+	r, err := s.objects.get(ctx, key, 0)
 	if err != nil {
 		return nil, err
 	}

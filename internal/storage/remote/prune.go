@@ -11,7 +11,10 @@ import (
 // abandoned is the age at which what an upload has left is taken for a crash's.
 const abandoned = 7 * 24 * time.Hour
 
-// Prune removes the remote layers that no sandbox uses, and says how many. Any
+// maxFiles is over what the deepest sandbox on the deepest image has.
+const maxFiles = 1024
+
+// Prune removes the remote layers that nothing uses, and says how many. Any
 // number of hosts may prune, suspend and resume at once, and none waits.
 //
 // An upload gives notice of its layers, and then reuses only copies that are not
@@ -73,21 +76,29 @@ func (s *Shelf) inUse(ctx context.Context) (map[string]bool, error) {
 				return nil, err
 			}
 		}
-		if len(keys) > 64 {
+		if len(keys) > maxFiles {
 			return nil, fmt.Errorf("the upload %s names too many layers", o.names[0])
 		}
 		for _, key := range keys {
 			used[fmt.Sprintf("%.128s", key)] = true
 		}
 	}
-	sandboxes, err := s.list(ctx, sandboxesDir, 2)
-	if err != nil {
-		return nil, err
+	// A checkpoint becomes a suspended sandbox, and never the other way.
+	for _, dir := range []string{checkpointsDir, sandboxesDir} {
+		if err := s.addManifests(ctx, dir, used); err != nil {
+			return nil, err
+		}
 	}
-	for _, o := range sandboxes {
-		e, owner, err := s.readPublished(ctx, o.names[0], o.names[1])
-		if err == nil && owner != "" {
-			err = s.withdraw(ctx, e, owner)
+	return used, s.addCatalog(ctx, used)
+}
+
+// addManifests withdraws those that have been claimed.
+func (s *Shelf) addManifests(ctx context.Context, dir string, used map[string]bool) error {
+	manifests, err := s.list(ctx, dir, 2)
+	for _, o := range manifests {
+		e, claim, err := s.readPublished(ctx, dir, o.names[0], o.names[1])
+		if err == nil && claim.Owner != "" {
+			err = s.withdraw(ctx, e, claim)
 		} else if err == nil {
 			parts, _ := e.Parts() // they have been checked
 			for _, p := range parts {
@@ -95,10 +106,10 @@ func (s *Shelf) inUse(ctx context.Context) (map[string]bool, error) {
 			}
 		}
 		if err != nil && !errors.Is(err, errAbsent) {
-			return nil, fmt.Errorf("sandbox %q: %w", o.names[0], err)
+			return fmt.Errorf("sandbox %q: %w", o.names[0], err)
 		}
 	}
-	return used, nil
+	return err
 }
 
 // removeSpentMarks leaves the mark of a copy that exists, since another host may

@@ -70,7 +70,7 @@ func TestDamageIsRefusedAndCostsNothing(t *testing.T) {
 	} {
 		good := h.content(c.key)
 		h.overwrite(c.key, c.content)
-		err := h.Take(t.Context(), "box", func(func() error) error { return errors.New("it was accepted") })
+		err := h.Take(t.Context(), "box", func(*Entry, func() error) error { return errors.New("it was accepted") })
 		require.ErrorIs(t, err, store.ErrCorrupt, c.reason)
 		require.ErrorContains(t, err, c.reason)
 		h.requireEmpty()
@@ -89,7 +89,7 @@ func TestHostThatCannotRestoreLeavesItToOthers(t *testing.T) {
 	c := Config{Location: t.TempDir()}
 	a, b := newHost(t, c), newHost(t, c)
 	a.send("box", "text")
-	require.ErrorIs(t, b.Take(t.Context(), "box", func(func() error) error { return errCut }), errCut)
+	require.ErrorIs(t, b.Take(t.Context(), "box", func(*Entry, func() error) error { return errCut }), errCut)
 	b.requireEmpty()
 	a.mustResume("box", "text")
 }
@@ -97,7 +97,7 @@ func TestHostThatCannotRestoreLeavesItToOthers(t *testing.T) {
 func TestSandboxWithAVolumeStaysLocal(t *testing.T) {
 	h := newHost(t, Config{Location: t.TempDir()})
 	h.suspend("box", "text", store.Mount{Name: "data", ReadOnly: true})
-	require.NoError(t, h.Send(t.Context(), "box"))
+	require.NoError(t, h.Send(t.Context(), "box", Parcel{}))
 	require.Empty(t, h.keys(sandboxesDir))
 	h.mustResume("box", "text")
 }
@@ -111,7 +111,7 @@ func TestOfferedCopyNeedsItsOwnStore(t *testing.T) {
 		}
 		return errCut
 	}
-	require.ErrorIs(t, h.Send(t.Context(), "box"), errCut)
+	require.ErrorIs(t, h.Send(t.Context(), "box", Parcel{}), errCut)
 	for _, other := range []objects{nil, &folder{name: t.TempDir()}} {
 		h.objects = other
 		_, err := h.resume("box")
@@ -127,7 +127,7 @@ func TestFolderIsNeverLeft(t *testing.T) {
 	require.NoError(t, h.Ping(t.Context()))
 	require.NoError(t, os.Symlink(outside, filepath.Join(dir, layersDir)))
 	h.suspend("box", "text")
-	require.Error(t, h.Send(t.Context(), "box"))
+	require.Error(t, h.Send(t.Context(), "box", Parcel{}))
 	entries, err := os.ReadDir(outside)
 	require.NoError(t, err)
 	require.Empty(t, entries)
@@ -146,7 +146,7 @@ func TestAbandonedUploadIsPrunedInTime(t *testing.T) {
 	require.NoError(t, h.Ping(t.Context()))
 	h.suspend("box", "text")
 	h.cutAt(1, true)
-	require.ErrorIs(t, h.Send(t.Context(), "box"), errCut)
+	require.ErrorIs(t, h.Send(t.Context(), "box", Parcel{}), errCut)
 	h.around = nil
 	require.Zero(t, h.prune())
 	require.NoError(t, os.Chtimes(filepath.Join(dir, h.keys(uploadsDir)[0]), time.Time{}, time.Now().Add(-abandoned)))
@@ -163,7 +163,7 @@ func mockS3(t *testing.T, handler http.HandlerFunc) Config {
 func TestS3ThatIgnoresConditionsIsRefused(t *testing.T) {
 	h := newHost(t, mockS3(t, func(_ http.ResponseWriter, r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) }))
 	h.suspend("box", "text")
-	require.ErrorIs(t, h.Send(t.Context(), "box"), errors.ErrUnsupported)
+	require.ErrorIs(t, h.Send(t.Context(), "box", Parcel{}), errors.ErrUnsupported)
 	h.mustResume("box", "text")
 }
 
@@ -193,7 +193,7 @@ func TestSilentS3CostsADeadline(t *testing.T) {
 	b, err := openBucket(&c)
 	require.NoError(t, err)
 	defer b.close()
-	_, err = b.get(context.Background(), "key")
+	_, err = b.get(context.Background(), "key", 0)
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 }
 

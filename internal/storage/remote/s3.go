@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
 	"github.com/minio/minio-go/v7/pkg/s3utils"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
@@ -27,9 +26,15 @@ type address struct {
 	secure                       bool
 }
 
+var errGoogle = fmt.Errorf("a bucket of Google Cloud Storage cannot be used, since it does not promise to honour If-None-Match on a PUT, "+
+	"and so two hosts could run one sandbox; use another S3 store: %w", errors.ErrUnsupported)
+
 // parseAddress never repeats text, in which a key may have been put by mistake.
 func parseAddress(text string) (a address, err error) {
 	u, err := url.Parse(text)
+	if err == nil && (u.Scheme == "gs" || u.Scheme == "gcs") {
+		return a, errGoogle
+	}
 	if err != nil || len(text) > 2048 || u.Scheme != "s3" || u.Fragment != "" {
 		return a, errors.New("use a folder, or s3://bucket/prefix?endpoint=URL&region=R")
 	}
@@ -64,6 +69,9 @@ func parseAddress(text string) (a address, err error) {
 			strings.Trim(e.Path, "/")+e.RawQuery+e.Fragment != "" {
 			return a, errors.New("the endpoint is https://HOST[:PORT] or http://HOST[:PORT]")
 		}
+		if strings.HasSuffix("."+strings.TrimSuffix(strings.ToLower(e.Hostname()), "."), ".googleapis.com") {
+			return a, errGoogle
+		}
 		a.host, a.secure, a.region = e.Host, e.Scheme == "https", cmp.Or(a.region, "us-east-1")
 	}
 	return a, nil
@@ -96,7 +104,7 @@ func openBucket(c *Config) (*bucket, error) {
 		},
 	}}
 	b.client.Client, err = minio.New(a.host, &minio.Options{
-		Creds:  credentials.NewStaticV4(c.AccessKey, c.SecretKey, c.SessionToken),
+		Creds:  credentialsOf(c),
 		Secure: a.secure, Region: a.region, Transport: boundedReplies{b.transport}, MaxRetries: 4,
 	})
 	return b, err
@@ -123,7 +131,7 @@ type boundedReplies struct{ http.RoundTripper }
 
 func (t boundedReplies) RoundTrip(r *http.Request) (*http.Response, error) {
 	reply, err := t.RoundTripper.RoundTrip(r)
-	if err == nil && (r.Method != http.MethodGet || r.URL.RawQuery != "" || reply.StatusCode != http.StatusOK) {
+	if err == nil && (r.Method != http.MethodGet || r.URL.RawQuery != "" || reply.StatusCode != http.StatusOK && reply.StatusCode != http.StatusPartialContent) {
 		reply.Body = http.MaxBytesReader(nil, reply.Body, maxRecord)
 	}
 	return reply, err
@@ -147,8 +155,12 @@ func explain(ctx context.Context, err error) error {
 	return err
 }
 
-func (b *bucket) get(ctx context.Context, key string) (io.ReadCloser, error) {
-	r, _, _, err := b.client.GetObject(ctx, b.bucket, path.Join(b.prefix, key), minio.GetObjectOptions{})
+func (b *bucket) get(ctx context.Context, key string, offset int64) (io.ReadCloser, error) {
+	var options minio.GetObjectOptions
+	if offset > 0 {
+		_ = options.SetRange(offset, 0) // which means to the end
+	}
+	r, _, _, err := b.client.GetObject(ctx, b.bucket, path.Join(b.prefix, key), options)
 	return r, explain(ctx, err)
 }
 

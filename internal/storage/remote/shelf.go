@@ -10,6 +10,7 @@ package remote
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -24,6 +25,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keyfile"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/turns"
 )
 
 // The top of a remote store.
@@ -39,6 +41,9 @@ const (
 	condemnedDir = "condemned" // KEY/COPY
 	uploadsDir   = "uploads"
 	partialDir   = "partial"
+	// Only a fleet has these.
+	checkpointsDir = "checkpoints" // ID/GENERATION
+	catalogDir     = "catalog"     // KIND/HASH/VERSION
 )
 
 const (
@@ -59,6 +64,10 @@ type Config struct {
 	// Location is a folder or an s3:// address, or empty for none.
 	Location                           string
 	AccessKey, SecretKey, SessionToken string
+	// Ambient has the keys found as AWS's own tools find them, if there is no AccessKey.
+	Ambient bool
+	// Worker is this host's name in its fleet, if it has one.
+	Worker string
 	// KeyFile holds the key that the hosts share. The default is remote.key in the state folder.
 	KeyFile string
 	// Timeout is how long an S3 store may stay silent.
@@ -79,6 +88,10 @@ type Shelf struct {
 	objects objects // nil without a remote store
 	check   func(*store.Manifest) error
 	probed  atomic.Bool
+	worker  string
+	// width is how many files of one sandbox, snapshot or image move at a time.
+	width     int
+	uploading turns.Turns // by a layer's key
 
 	location, keyName string
 	keyFile           KeyFile
@@ -88,7 +101,7 @@ type Shelf struct {
 
 // Open checks c. It does not reach for the remote store.
 func Open(local *store.Store, c Config) (_ *Shelf, err error) {
-	s := &Shelf{local: local, check: c.Check, meeting: make(chan struct{}, 1)}
+	s := &Shelf{local: local, check: c.Check, worker: c.Worker, width: 8, meeting: make(chan struct{}, 1)}
 	file := keyfile.File{Path: c.KeyFile}
 	if c.KeyFile == "" {
 		file = keyfile.File{Path: local.Path("remote.key"), User: local.User()}
@@ -141,6 +154,8 @@ type Entry struct {
 	Generation string
 	// Local reports whether the state folder has a copy.
 	Local bool
+	// Secrets is what a worker has sealed along with it, or nil. It must reach no disk.
+	Secrets json.RawMessage
 
 	id      string
 	offer   *store.Offer      // of a local copy that has a generation
@@ -153,7 +168,8 @@ type Entry struct {
 type published struct {
 	Manifest store.Manifest `json:"manifest"`
 	// Copies says which copy of each layer is meant, by the layer's key.
-	Copies map[string]string `json:"copies"`
+	Copies  map[string]string `json:"copies"`
+	Secrets json.RawMessage   `json:"secrets,omitempty"`
 }
 
 // RecordFormat is for [store.EncodeRecord].
@@ -210,19 +226,22 @@ func (s *Shelf) hold(ctx context.Context, id string) (_ *Entry, err error) {
 		return nil, err
 	}
 	e.Manifest = *m
-	if e.offer, err = s.local.Offer(id); err != nil || e.offer == nil {
+	if e.offer, err = s.local.Offer(id); err == nil && e.offer == nil && m.Tenure != "" {
+		err = s.makeOffer(ctx, e, m.Tenure)
+	}
+	if err != nil || e.offer == nil {
 		return e, err
 	}
 	e.Generation = e.offer.Generation
 	if err := s.checkOffer(ctx, e); err != nil {
 		return nil, err
 	}
-	switch owner, err := s.follow(ctx, e); {
+	switch claim, err := s.follow(ctx, e); {
 	case err != nil:
 		return nil, err
-	case owner == "":
-		return e, nil
-	case owner == e.offer.Token:
+	case claim.Owner == "":
+		return e, s.checkRemembered(ctx, e)
+	case claim.Owner == e.offer.Token:
 		e.Settings = m.Settings // stored before the claim was made
 		return e, s.keep(ctx, e)
 	}
@@ -231,6 +250,19 @@ func (s *Shelf) hold(ctx context.Context, id string) (_ *Entry, err error) {
 	}
 	e.Release()
 	return s.findRemote(ctx, id)
+}
+
+func (s *Shelf) makeOffer(ctx context.Context, e *Entry, generation string) error {
+	identity, err := s.identify(ctx, true)
+	if err != nil {
+		return err
+	}
+	offer := &store.Offer{Store: identity, Generation: generation, Token: store.NewID(), Made: time.Now().UTC()}
+	if err := s.local.SetOffer(e.id, offer); err != nil {
+		return err
+	}
+	e.offer, e.Generation = offer, generation
+	return nil
 }
 
 func (s *Shelf) checkOffer(ctx context.Context, e *Entry) error {
@@ -245,8 +277,8 @@ func (s *Shelf) findRemote(ctx context.Context, id string) (*Entry, error) {
 	generations, err := s.listSandboxes(ctx, path.Join(sandboxesDir, id), 1)
 	// All but one have been claimed, and are yet to be removed.
 	for _, g := range generations {
-		e, owner, failure := s.readPublished(ctx, id, g.names[0])
-		if failure == nil && owner == "" {
+		e, claim, failure := s.readPublished(ctx, sandboxesDir, id, g.names[0])
+		if failure == nil && claim.Owner == "" {
 			return e, nil
 		}
 		if !errors.Is(failure, errAbsent) {
@@ -266,30 +298,30 @@ func (s *Shelf) listSandboxes(ctx context.Context, folder string, depth int) ([]
 	return s.list(ctx, folder, depth)
 }
 
-// readPublished reads one generation, and who has claimed it, if anyone has.
-func (s *Shelf) readPublished(ctx context.Context, id, generation string) (e *Entry, owner string, err error) {
+// readPublished reads one generation from a folder of manifests, and its claim.
+func (s *Shelf) readPublished(ctx context.Context, dir, id, generation string) (e *Entry, claim logRecord, err error) {
 	e = &Entry{id: id, Generation: generation}
 	var p published
-	if err := s.read(ctx, e.key(), &p); err != nil {
-		return nil, "", err
+	if err := s.read(ctx, path.Join(dir, id, generation), &p); err != nil {
+		return nil, claim, err
 	}
-	e.Manifest, e.copies = p.Manifest, p.Copies
-	if owner, err = s.follow(ctx, e); err != nil {
-		return nil, "", err
+	e.Manifest, e.copies, e.Secrets = p.Manifest, p.Copies, p.Secrets
+	if claim, err = s.follow(ctx, e); err != nil {
+		return nil, claim, err
 	}
 	parts, err := e.Parts()
 	if err != nil {
-		return nil, "", err
+		return nil, claim, err
 	}
 	for _, part := range parts {
 		if store.CheckName(e.copies[part.Key]) != nil {
-			return nil, "", fmt.Errorf("%s is %w: it does not say where a layer is", e.key(), store.ErrCorrupt)
+			return nil, claim, fmt.Errorf("%s is %w: it does not say where a layer is", e.key(), store.ErrCorrupt)
 		}
 	}
 	if e.Sandbox != id || len(e.Shape.Volumes) > 0 {
-		return nil, "", fmt.Errorf("%s is %w: it is of another sandbox, or names a volume", e.key(), store.ErrCorrupt)
+		return nil, claim, fmt.Errorf("%s is %w: it is of another sandbox, or names a volume", e.key(), store.ErrCorrupt)
 	}
-	return e, owner, nil
+	return e, claim, nil
 }
 
 // List returns the generations of each sandbox that may be suspended, where the
@@ -324,8 +356,8 @@ func (s *Shelf) retry(ctx context.Context, id string, step func(*Entry) error) e
 }
 
 // Amend replaces a sandbox's settings with what change makes of the latest. It may
-// call change again.
-func (s *Shelf) Amend(ctx context.Context, id string, change func(*store.Manifest) ([]byte, error)) error {
+// call change again. Secrets that are not nil replace those in the remote store.
+func (s *Shelf) Amend(ctx context.Context, id string, secrets json.RawMessage, change func(*store.Manifest) ([]byte, error)) error {
 	return s.retry(ctx, id, func(e *Entry) error {
 		settings, err := change(&e.Manifest)
 		switch {
@@ -336,19 +368,19 @@ func (s *Shelf) Amend(ctx context.Context, id string, change func(*store.Manifes
 		case e.changes >= maxChanges:
 			return fmt.Errorf("%q has been changed %d times since it was suspended, which is the limit; resume it first", id, maxChanges)
 		}
-		return s.append(ctx, e, logRecord{Settings: settings})
+		return s.append(ctx, e, logRecord{Settings: settings, Secrets: secrets})
 	})
 }
 
 // Remove removes a suspended sandbox, and leaves its remote layers to Prune.
-func (s *Shelf) Remove(ctx context.Context, id string) error {
+func (s *Shelf) Remove(ctx context.Context, id string, ending json.RawMessage) error {
 	err := s.retry(ctx, id, func(e *Entry) error {
 		if e.Generation != "" {
-			token := store.NewID()
-			if err := s.append(ctx, e, logRecord{Owner: token}); err != nil {
+			claim := logRecord{Owner: store.NewID(), Claim: Claim{Ending: ending}}
+			if err := s.append(ctx, e, claim); err != nil {
 				return err
 			}
-			_ = s.withdraw(ctx, e, token) // or else Prune does
+			_ = s.withdraw(ctx, e, claim) // or else Prune does
 		}
 		if !e.Local {
 			return nil
@@ -365,7 +397,7 @@ func (s *Shelf) Remove(ctx context.Context, id string) error {
 // use with that copy locked. The copy is this host's alone once use has called
 // claim with success. If claim returns ErrChanged and use passes that on, Take
 // starts again.
-func (s *Shelf) Take(ctx context.Context, id string, use func(claim func() error) error) error {
+func (s *Shelf) Take(ctx context.Context, id string, use func(e *Entry, claim func() error) error) error {
 	return s.retry(ctx, id, func(e *Entry) error {
 		fetched := !e.Local
 		if fetched {
@@ -373,11 +405,11 @@ func (s *Shelf) Take(ctx context.Context, id string, use func(claim func() error
 				return fmt.Errorf("%q: fetch it from the remote store: %w", id, err)
 			}
 		} else if e.offer != nil {
-			if err := s.local.Amend(store.Suspended, id, e.Settings); err != nil {
+			if err := errors.Join(s.local.Amend(store.Suspended, id, e.Settings), s.readSecrets(ctx, e)); err != nil {
 				return err
 			}
 		}
-		err := use(func() error {
+		err := use(e, func() error {
 			if e.offer == nil {
 				return nil
 			}
@@ -386,7 +418,7 @@ func (s *Shelf) Take(ctx context.Context, id string, use func(claim func() error
 			if err := s.checkOffer(ctx, e); err != nil {
 				return err
 			}
-			if err := s.append(ctx, e, logRecord{Owner: e.offer.Token}); err != nil {
+			if err := s.append(ctx, e, s.claimOf(e)); err != nil {
 				return err
 			}
 			return s.keep(ctx, e)
@@ -398,9 +430,32 @@ func (s *Shelf) Take(ctx context.Context, id string, use func(claim func() error
 	})
 }
 
+// readSecrets is for a local copy, which has none.
+func (s *Shelf) readSecrets(ctx context.Context, e *Entry) error {
+	if s.worker == "" || e.Secrets != nil {
+		return nil
+	}
+	var p published
+	if err := s.read(ctx, e.key(), &p); err != nil && !errors.Is(err, errAbsent) {
+		return err
+	}
+	e.Secrets = p.Secrets
+	return nil
+}
+
+func (s *Shelf) claimOf(e *Entry) logRecord {
+	return logRecord{Owner: e.offer.Token, Claim: Claim{Worker: s.worker}}
+}
+
 // keep makes an ordinary local copy of one whose claim has won.
 func (s *Shelf) keep(ctx context.Context, e *Entry) error {
-	_ = s.withdraw(ctx, e, e.offer.Token) // or else Prune does
+	_ = s.withdraw(ctx, e, s.claimOf(e)) // or else Prune does
+	if e.Tenure != "" {
+		e.Tenure = ""
+		if err := s.local.Rewrite(store.Suspended, e.id, func(m *store.Manifest) { m.Tenure = "" }); err != nil {
+			return err
+		}
+	}
 	e.offer, e.Generation = nil, ""
 	return s.local.SetOffer(e.id, nil)
 }

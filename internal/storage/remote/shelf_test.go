@@ -66,7 +66,7 @@ func testOnlyNewLayersTravel(t *testing.T, a, b *host, _ Config) {
 	require.Len(t, all, 2)
 
 	// A host that has the base already does not fetch it.
-	require.NoError(t, b.Take(t.Context(), "one", func(claim func() error) error { return claim() }))
+	require.NoError(t, b.Take(t.Context(), "one", func(_ *Entry, claim func() error) error { return claim() }))
 	fetched := 0
 	b.around = func(op, key string, call func() error) error {
 		if op == "get" && strings.HasPrefix(key, layersDir) {
@@ -133,10 +133,10 @@ func testSendIsCutOff(t *testing.T, a, b *host, _ Config) {
 			id, text := fmt.Sprint("box", n, "-", i), fmt.Sprintf("%02d%02d", n, i)
 			a.suspend(id, text)
 			reached := a.cutAt(n, lands)
-			_ = a.Send(t.Context(), id)
+			_ = a.Send(t.Context(), id, Parcel{})
 			more, a.around = *reached, nil
 			if i >= 2 {
-				require.NoError(t, a.Send(t.Context(), id))
+				require.NoError(t, a.Send(t.Context(), id, Parcel{}))
 				a.requireEmpty()
 			}
 			requireOneOwner(t, id, text, b, a)
@@ -199,7 +199,7 @@ func testResumeDuringChange(t *testing.T, a, b *host, _ Config) {
 func garbage(a, b *host) {
 	a.around = nil
 	a.send("old", "text")
-	require.NoError(b.t, b.Remove(b.t.Context(), "old"))
+	require.NoError(b.t, b.Remove(b.t.Context(), "old", nil))
 }
 
 func testPruneDuringSend(t *testing.T, a, b *host, _ Config) {
@@ -240,7 +240,7 @@ func testLateClaim(t *testing.T, a, b *host, _ Config) {
 	_, err := b.resume("box")
 	require.ErrorIs(t, err, errCut)
 	b.around = nil
-	require.NoError(t, b.Send(t.Context(), "box"))
+	require.NoError(t, b.Send(t.Context(), "box", Parcel{}))
 	require.ErrorIs(t, late(), errPresent)
 	requireOneOwner(t, "box", "text", a, b)
 }
@@ -249,8 +249,8 @@ func testRemove(t *testing.T, a, b *host, _ Config) {
 	a.send("box", "text")
 	a.send("kept", "kept")
 	require.NoError(t, a.amend("box", "private"))
-	require.NoError(t, b.Remove(t.Context(), "box"))
-	require.ErrorIs(t, a.Remove(t.Context(), "box"), store.ErrNotFound)
+	require.NoError(t, b.Remove(t.Context(), "box", nil))
+	require.ErrorIs(t, a.Remove(t.Context(), "box", nil), store.ErrNotFound)
 	require.Equal(t, 1, a.prune())
 	a.mustResume("kept", "kept")
 	require.Equal(t, 3, a.prune())
@@ -276,11 +276,11 @@ func TestRootsOnOneBaseSendItOnce(t *testing.T) {
 		record, err := os.ReadFile(a.local.Path(string(store.Suspended), id, "manifest.json"))
 		require.NoError(t, err)
 		require.Contains(t, string(record), `{"format":2,`, "a release that knows no deltas must refuse it")
-		require.NoError(t, a.Send(t.Context(), id))
+		require.NoError(t, a.Send(t.Context(), id, Parcel{}))
 	}
 	require.Len(t, a.keys(layersDir), 6, "the base, the memory, the state and three deltas")
 
-	require.NoError(t, b.Take(t.Context(), "two", func(claim func() error) error { return claim() }))
+	require.NoError(t, b.Take(t.Context(), "two", func(_ *Entry, claim func() error) error { return claim() }))
 	n, err := b.local.Load(store.Suspended, "two")
 	require.NoError(t, err)
 	defer n.Release()

@@ -1,15 +1,15 @@
 package remote
 
 import (
-	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"path"
 	"time"
 
 	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
@@ -20,9 +20,16 @@ const (
 	maxUpload = 24 * time.Hour
 )
 
+// Parcel is what a worker adds to a sandbox that it sends.
+type Parcel struct {
+	// After is the generation that it was last resumed from, if any.
+	After   string
+	Secrets json.RawMessage
+}
+
 // Send moves a suspended sandbox to the remote store, unless there is none or it
 // has volumes. After an error the state folder still has it.
-func (s *Shelf) Send(ctx context.Context, id string) error {
+func (s *Shelf) Send(ctx context.Context, id string, parcel Parcel) error {
 	if s.objects == nil {
 		return nil
 	}
@@ -36,52 +43,97 @@ func (s *Shelf) Send(ctx context.Context, id string) error {
 		if err != nil {
 			return err
 		}
+		if e.Secrets == nil {
+			e.Secrets = parcel.Secrets
+		}
 		landed := false
 		if e.offer != nil {
 			// A claim for this copy may still be on its way. This takes its place in
 			// the log, or else it could win after the copy is gone.
-			if err = s.append(ctx, e, logRecord{Settings: e.Settings}); err == nil {
+			if err = s.append(ctx, e, logRecord{Settings: e.Settings, Secrets: e.Secrets}); err == nil {
 				landed, err = s.objects.has(ctx, e.key())
 			}
 		}
 		if err == nil && !landed {
-			err = s.publish(ctx, e, parts)
+			err = s.publish(ctx, e, parts, parcel.After)
 		}
 		if err != nil {
 			return err
 		}
-		s.local.Remember(id, parts)
+		for _, p := range parts {
+			s.local.Remember(s.local.PathOf(store.Suspended, id, p), p)
+		}
 		return s.local.Remove(store.Suspended, id)
 	})
 }
 
 // publish uploads the layers, and then the manifest. Until the last step the
 // local copy can be resumed without the remote store.
-func (s *Shelf) publish(ctx context.Context, e *Entry, parts []store.Part) error {
-	identity, err := s.identify(ctx, true)
-	if err != nil {
+func (s *Shelf) publish(ctx context.Context, e *Entry, parts []store.Part, after string) error {
+	return s.uploadThen(ctx, s.filesOf(store.Suspended, e.id, parts), func(copies map[string]string) error {
+		if e.offer == nil {
+			generation := store.NewID()
+			if s.worker != "" {
+				generation = NextGeneration(after, "")
+			}
+			if err := s.makeOffer(ctx, e, generation); err != nil {
+				return err
+			}
+		}
+		if err := s.write(ctx, e.key(), published{e.Manifest, copies, e.Secrets}, true); !errors.Is(err, errPresent) {
+			return err
+		}
+		return nil
+	})
+}
+
+// File is a part, and where the state folder has it.
+type File struct {
+	store.Part
+	Path string
+}
+
+func (s *Shelf) filesOf(shelf store.Shelf, name string, parts []store.Part) (files []File) {
+	for _, p := range parts {
+		files = append(files, File{p, s.local.PathOf(shelf, name, p)})
+	}
+	return files
+}
+
+// uploadThen uploads the files that the store lacks, and keeps Prune from all of them until record,
+// which is given the copy of each, has returned.
+func (s *Shelf) uploadThen(ctx context.Context, files []File, record func(copies map[string]string) error) error {
+	if _, err := s.identify(ctx, true); err != nil {
 		return err
 	}
 	var keys []string
-	for _, p := range parts {
-		keys = append(keys, p.Key)
+	for _, f := range files {
+		keys = append(keys, f.Key)
 	}
 	notice := path.Join(uploadsDir, store.NewID())
 	if err := s.write(ctx, notice, keys, false); err != nil {
 		return err
 	}
-	copies := map[string]string{}
-	for _, p := range parts {
-		if copies[p.Key], err = s.upload(ctx, e.id, p); err != nil {
-			break
-		}
+
+	names := make([]string, len(files))
+	group, uploading := errgroup.WithContext(ctx)
+	group.SetLimit(s.width)
+	for i, f := range files {
+		group.Go(func() (err error) {
+			if uploading.Err() != nil {
+				return context.Cause(uploading)
+			}
+			names[i], err = s.upload(uploading, f)
+			return err
+		})
 	}
-	if err == nil && e.offer == nil {
-		e.Generation = store.NewID()
-		err = s.local.SetOffer(e.id, &store.Offer{Store: identity, Generation: e.Generation, Token: store.NewID()})
-	}
+	err := group.Wait()
 	if err == nil {
-		if err := s.write(ctx, e.key(), published{e.Manifest, copies}, true); err != nil && !errors.Is(err, errPresent) {
+		copies := map[string]string{}
+		for i, key := range keys {
+			copies[key] = names[i]
+		}
+		if err = record(copies); err != nil && !errors.Is(err, ErrChanged) {
 			return err // it may yet land, so the notice stays
 		}
 	}
@@ -91,7 +143,8 @@ func (s *Shelf) publish(ctx context.Context, e *Entry, parts []store.Part) error
 
 // upload returns the name of a copy of p that Prune will leave alone, and makes
 // one if need be. The caller has given notice.
-func (s *Shelf) upload(ctx context.Context, id string, p store.Part) (string, error) {
+func (s *Shelf) upload(ctx context.Context, p File) (string, error) {
+	defer s.uploading.Take(p.Key)()
 	copies, err := s.list(ctx, path.Join(layersDir, p.Key), 1)
 	if err != nil {
 		return "", err
@@ -116,7 +169,7 @@ func (s *Shelf) upload(ctx context.Context, id string, p store.Part) (string, er
 		if err != nil {
 			return err
 		}
-		err = s.local.Export(id, p, writerFunc(func(p []byte) (int, error) {
+		err = s.local.Export(p.Path, p.Part, writerFunc(func(p []byte) (int, error) {
 			if ctx.Err() != nil {
 				return 0, context.Cause(ctx)
 			}
@@ -129,84 +182,3 @@ func (s *Shelf) upload(ctx context.Context, id string, p store.Part) (string, er
 type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
-
-// fetch gives e a local copy, and locks that.
-func (s *Shelf) fetch(ctx context.Context, e *Entry) error {
-	identity, err := s.identify(ctx, true)
-	if err != nil {
-		return err
-	}
-	e.offer = &store.Offer{Store: identity, Generation: e.Generation, Token: store.NewID()}
-	e.lock, err = s.local.Import(e.id, &e.Manifest, e.offer, func(p store.Part) (io.ReadCloser, error) {
-		return s.download(ctx, path.Join(layersDir, p.Key, e.copies[p.Key]), p.MaxStream)
-	})
-	if errors.Is(err, store.ErrExists) {
-		return ErrChanged
-	}
-	if err != nil {
-		// Once it is claimed, its layers can be pruned.
-		if owner, _ := s.follow(ctx, e); owner != "" {
-			return ErrChanged
-		}
-		return err
-	}
-	e.Local = true
-	return nil
-}
-
-// download opens a layer that unpacks to at most size bytes.
-func (s *Shelf) download(ctx context.Context, key string, size int64) (io.ReadCloser, error) {
-	body, err := s.objects.get(ctx, key)
-	if errors.Is(err, errAbsent) {
-		return nil, fmt.Errorf("%w: %s is missing", store.ErrCorrupt, key)
-	} else if err != nil {
-		return nil, err
-	}
-	u := &unpacker{body: body}
-	// Frames that hold nothing could otherwise go on for ever.
-	source, err := s.sealer.Load().open(io.LimitReader(readerFunc(u.readBody), size+size/64+4096), key)
-	if err != nil {
-		return nil, errors.Join(cmp.Or(u.failure, err), body.Close())
-	}
-	if u.decoder, err = zstd.NewReader(source, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(window)); err != nil {
-		return nil, errors.Join(err, body.Close())
-	}
-	return u, nil
-}
-
-type readerFunc func([]byte) (int, error)
-
-func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
-
-// unpacker decompresses a layer, and tells a failed transfer from a damaged one.
-type unpacker struct {
-	body    io.ReadCloser
-	decoder *zstd.Decoder
-	failure error
-}
-
-func (u *unpacker) readBody(p []byte) (int, error) {
-	n, err := u.body.Read(p)
-	if errors.Is(err, io.ErrUnexpectedEOF) {
-		u.failure = errors.New("the connection was closed half way")
-	} else if err != nil && !errors.Is(err, io.EOF) {
-		u.failure = err
-	}
-	return n, err
-}
-
-func (u *unpacker) Read(p []byte) (int, error) {
-	n, err := u.decoder.Read(p)
-	switch {
-	case u.failure != nil:
-		return n, u.failure
-	case err != nil && !errors.Is(err, io.EOF):
-		return n, fmt.Errorf("%w: %s", store.ErrCorrupt, err.Error())
-	}
-	return n, err
-}
-
-func (u *unpacker) Close() error {
-	u.decoder.Close()
-	return u.body.Close()
-}

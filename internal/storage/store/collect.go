@@ -58,7 +58,7 @@ func (s *Store) letGo(key inode) {
 		defer s.User().Act()()
 		s.removeIfLast(anchor)
 		_ = unix.Unlink(anchor) // it may be gone already
-		s.removeUnusedCopies()
+		s.RemoveUnusedCopies()
 	}
 }
 
@@ -85,11 +85,13 @@ func (s *Store) removeFolder(dir string) error {
 		s.removeIfLast(filepath.Join(dir, e.Name()))
 	}
 	err := os.RemoveAll(dir)
-	s.removeUnusedCopies()
+	s.RemoveUnusedCopies()
 	return err
 }
 
-func (s *Store) removeUnusedCopies() {
+// RemoveUnusedCopies frees what was remembered for a sandbox or an image that has gone.
+func (s *Store) RemoveUnusedCopies() {
+	defer s.User().Act()()
 	copies, _ := s.names(copiesDir) // the next removal tries again
 	for _, name := range copies {
 		s.removeIfLast(s.Path(copiesDir, name))

@@ -12,7 +12,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
@@ -39,6 +42,8 @@ type Offer struct {
 	Generation string `json:"generation"`
 	// Token is known to this copy alone.
 	Token string `json:"token"`
+	// Made is zero in an offer of format 1.
+	Made time.Time `json:"made,omitzero"`
 }
 
 // Offer returns a suspended sandbox's mark, or nil.
@@ -99,16 +104,62 @@ func (m *Manifest) Parts() (parts []Part, err error) {
 		case strings.HasPrefix(name, "disk-"):
 			limit = layer.MaxFileSize(m.Shape.Disk)
 		}
-		if p.Size < 1 || p.Size > limit || len(p.Sum) != 64 || strings.Trim(p.Sum, "0123456789abcdef") != "" {
-			return nil, fmt.Errorf("%s is %w: its file %s is missing or out of bounds", manifestName, ErrCorrupt, name)
+		if err := p.bound(limit); err != nil {
+			return nil, err
 		}
-		p.MaxStream = p.Size + (p.Size/layer.BlockSize+1)*pieceHeader
 		parts = append(parts, p)
 	}
 	if len(parts) != len(m.Files) {
 		return nil, fmt.Errorf("%s is %w: it lists files that do not belong", manifestName, ErrCorrupt)
 	}
 	return parts, nil
+}
+
+// OwnBytes returns the space that m's files take, apart from those that other sandboxes are likely to have.
+func (m *Manifest) OwnBytes() (total int64) {
+	for name, f := range m.Files {
+		if !(&Part{name: name}).shared() {
+			total += f.Used
+		}
+	}
+	return total
+}
+
+func (p *Part) bound(limit int64) error {
+	if p.Size < 1 || p.Size > limit || len(p.Sum) != 64 || strings.Trim(p.Sum, "0123456789abcdef") != "" {
+		return fmt.Errorf("%s is %w: its file %s is missing or out of bounds", manifestName, ErrCorrupt, p.name)
+	}
+	p.MaxStream = p.Size + (p.Size/layer.BlockSize+1)*pieceHeader
+	return nil
+}
+
+// RootPart returns the part for a layer of an image, which is the one that its sandboxes have too.
+func RootPart(m Member) (Part, error) {
+	p := Part{Key: "file-" + m.Sum, name: "root", Member: m}
+	err := p.bound(maxRoot)
+	return p, err
+}
+
+// Describe gives the size and the checksum of a file that never changes.
+func (s *Store) Describe(f *os.File) (Member, error) {
+	defer s.User().Act()()
+	var stat unix.Stat_t
+	if err := unix.Fstat(int(f.Fd()), &stat); err != nil {
+		return Member{}, os.NewSyscallError("fstat", err)
+	}
+	sum, err := s.checksum(f)
+	return Member{Size: stat.Size, Used: stat.Blocks * 512, Sum: sum}, err
+}
+
+// Sum returns f's checksum.
+func (s *Store) Sum(f *File) (string, error) {
+	described, err := s.Describe(f.file)
+	return described.Sum, err
+}
+
+// PathOf returns where a stored snapshot has a part.
+func (s *Store) PathOf(shelf Shelf, name string, p Part) string {
+	return s.Path(string(shelf), name, p.name)
 }
 
 // shared reports whether other sandboxes are likely to have the same file.
@@ -136,10 +187,9 @@ func (s *Store) verifyPart(p *Part, path string) error {
 	return err
 }
 
-// Export writes the stream of one of a suspended sandbox's files, if that is whole.
-func (s *Store) Export(id string, p Part, w io.Writer) error {
+// Export writes the stream of the part at path, if that is whole.
+func (s *Store) Export(path string, p Part, w io.Writer) error {
 	defer s.User().Act()()
-	path := s.Path(string(Suspended), id, p.name)
 	if err := s.verifyPart(&p, path); err != nil {
 		return err
 	}
@@ -158,15 +208,13 @@ func (s *Store) Export(id string, p Part, w io.Writer) error {
 	})
 }
 
-// Remember lets Import find the files that a suspended sandbox shares with a
-// boot cache, an image or another sandbox, for as long as one of those has them.
-func (s *Store) Remember(id string, parts []Part) {
+// Remember lets [Store.Receive] find the part at path, if a boot cache, an image or another sandbox
+// is likely to have it too, for as long as one of those has it.
+func (s *Store) Remember(path string, p Part) {
 	defer s.User().Act()()
-	for _, p := range parts {
-		// Two names there would keep each other for good.
-		if p.shared() && s.copyWith(p.Sum) == "" {
-			_ = os.Link(s.Path(string(Suspended), id, p.name), s.Path(copiesDir, travelled+"."+p.Sum)) // at worst it is fetched
-		}
+	// Two names there would keep each other for good.
+	if p.shared() && s.copyWith(p.Sum) == "" {
+		_ = os.Link(path, s.Path(copiesDir, travelled+"."+p.Sum)) // at worst it is fetched
 	}
 }
 
@@ -180,45 +228,74 @@ func (s *Store) copyWith(sum string) (path string) {
 	return ""
 }
 
-// Import stores a suspended sandbox with its mark, once every file has passed its
-// checksum. It opens the streams of those that this folder lacks. The sandbox is
-// claimed, as by Claim, from the moment that it exists.
-func (s *Store) Import(id string, m *Manifest, offer *Offer, open func(Part) (io.ReadCloser, error)) (claim *os.File, err error) {
+// Source gives the streams of parts, Width of them at a time.
+type Source struct {
+	Open  func(Part) (io.ReadCloser, error)
+	Width int
+}
+
+// Import stores a snapshot, with a mark unless offer is nil, once every file has passed its
+// checksum. It is claimed, as by Claim, from the moment that it exists.
+func (s *Store) Import(shelf Shelf, name string, m *Manifest, offer *Offer, from Source) (claim *os.File, err error) {
 	defer s.User().Act()()
 	parts, err := m.Parts()
-	if err := errors.Join(err, CheckName(id)); err != nil {
+	if err := errors.Join(err, CheckName(name)); err != nil {
 		return nil, err
 	}
-	err = s.publish(s.Path(string(Suspended), id), func(dir string) error {
+	err = s.publish(s.Path(string(shelf), name), func(dir string) error {
+		var group errgroup.Group
+		group.SetLimit(max(from.Width, 1))
+		var failed atomic.Bool
 		for _, p := range parts {
-			path := filepath.Join(dir, p.name)
-			if known := s.copyWith(p.Sum); !p.blob && known != "" && s.verifyPart(&p, known) == nil && os.Link(known, path) == nil {
-				continue
-			}
-			stream, err := open(p)
-			if err != nil {
+			group.Go(func() (err error) {
+				if !failed.Load() {
+					err = s.Receive(filepath.Join(dir, p.name), p, from.Open)
+				}
+				failed.CompareAndSwap(false, err != nil)
 				return err
-			}
-			err = receiveFile(path, stream, p.Size)
-			if _ = stream.Close(); err != nil {
-				return fmt.Errorf("its file %s: %w", p.name, err)
-			}
-			if err := s.verifyPart(&p, path); err != nil {
-				return err
-			}
+			})
+		}
+		if err := group.Wait(); err != nil {
+			return err
 		}
 		if claim, err = os.Open(dir); err != nil {
 			return err
 		}
-		return errors.Join(lock(claim, unix.LOCK_EX),
-			writeNewRecord(filepath.Join(dir, offerName), offer), writeNewRecord(filepath.Join(dir, manifestName), m))
+		if offer != nil {
+			err = writeNewRecord(filepath.Join(dir, offerName), offer)
+		}
+		return errors.Join(err, lock(claim, unix.LOCK_EX), writeNewRecord(filepath.Join(dir, manifestName), m))
 	})
 	if err != nil {
 		_ = claim.Close() // it may not have been opened
 		return nil, err
 	}
-	s.Remember(id, parts)
 	return claim, nil
+}
+
+// Receive puts a part at path. It opens the stream only if this folder lacks the part, and no other
+// call is bringing it.
+func (s *Store) Receive(path string, p Part, open func(Part) (io.ReadCloser, error)) error {
+	if p.shared() {
+		defer s.receiving.Take(p.Sum)()
+	}
+	defer s.User().Act()()
+	if known := s.copyWith(p.Sum); !p.blob && known != "" && s.verifyPart(&p, known) == nil && os.Link(known, path) == nil {
+		return nil
+	}
+	stream, err := open(p)
+	if err != nil {
+		return err
+	}
+	err = receiveFile(path, stream, p.Size)
+	if _ = stream.Close(); err != nil {
+		return fmt.Errorf("its file %s: %w", p.name, err)
+	}
+	if err := s.verifyPart(&p, path); err != nil {
+		return err
+	}
+	s.Remember(path, p)
+	return nil
 }
 
 func receiveFile(path string, stream io.Reader, size int64) error {

@@ -33,6 +33,9 @@ type Manifest struct {
 	// Sandbox is the ID of the sandbox that it was taken of.
 	Sandbox    string `json:"sandbox,omitempty"`
 	Checkpoint bool   `json:"checkpoint,omitempty"`
+	// Tenure, if set, is the only generation under which a suspended sandbox may be offered. Another
+	// host may publish a checkpoint under it, so this copy must win a claim before it runs.
+	Tenure string `json:"tenure,omitempty"`
 	// Settings belongs to the engine.
 	Settings json.RawMessage `json:"settings,omitempty"`
 

@@ -22,6 +22,8 @@ const (
 	Snapshots  Shelf = "snapshots"
 	BootCaches Shelf = "templates" // as format 1 names the folder
 	Suspended  Shelf = "suspended"
+	// Cached holds a worker's copies of what its fleet's remote store has, or is about to have.
+	Cached Shelf = "cached"
 )
 
 const maxBlob = 8 << 20
@@ -137,11 +139,16 @@ func (s *Store) Stat(shelf Shelf, name string) (*Manifest, error) {
 
 // Amend replaces the settings in a snapshot's manifest.
 func (s *Store) Amend(shelf Shelf, name string, settings []byte) error {
+	return s.Rewrite(shelf, name, func(m *Manifest) { m.Settings = settings })
+}
+
+// Rewrite changes a snapshot's manifest.
+func (s *Store) Rewrite(shelf Shelf, name string, change func(*Manifest)) error {
 	m, err := s.Stat(shelf, name)
 	if err != nil {
 		return err
 	}
-	m.Settings = settings
+	change(m)
 	return s.WriteRecord(s.Path(string(shelf), name, manifestName), m)
 }
 

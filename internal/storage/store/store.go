@@ -22,6 +22,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/account"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/layer"
+	"github.com/bulkhead-vm/bulkhead/internal/sys/turns"
 	"github.com/bulkhead-vm/bulkhead/internal/sys/wholefile"
 )
 
@@ -51,6 +52,8 @@ type Store struct {
 	bootID string
 	owner  *os.File
 	holds  holds
+	// receiving has a turn for each checksum.
+	receiving turns.Turns
 	// inherited names what a predecessor left in scratchDir.
 	inherited []string
 	// Owner names this use of the store. All that it makes outside the store

@@ -12,6 +12,7 @@ import (
 const (
 	VMM       = "bulkhead-vmm"
 	Gateway   = "bulkhead-gateway"
+	Daemon    = "bulkhead-daemon"
 	Helper    = "bulkhead-helper"
 	Converter = "bulkhead-image"
 	Planner   = "bulkhead-dockerfile"

@@ -3,7 +3,9 @@ package size
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -23,4 +25,12 @@ func Parse(text string) (int64, error) {
 		}
 	}
 	return 0, errors.New("use a size such as 512M or 4G")
+}
+
+// ParseLarge is Parse for a memory or a disk, where a bare number below a MiB is one whose unit was forgotten.
+func ParseLarge(text string) (int64, error) {
+	if n, err := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && n > 0 && n < 1<<20 {
+		return 0, fmt.Errorf("a number alone counts bytes; add a unit, as in %[1]vM or %[1]vG", n)
+	}
+	return Parse(text)
 }

@@ -1,4 +1,5 @@
-package daemon
+// Package splice joins two connections.
+package splice
 
 import (
 	"crypto/tls"
@@ -9,9 +10,9 @@ import (
 // probeEvery is how often a side that has finished sending is asked whether it has gone.
 const probeEvery = time.Second
 
-// Splice copies both ways, and passes on a half close. It returns once both directions have
+// Join copies both ways, and passes on a half close. It returns once both directions have
 // ended, or one has and its sender has gone. The caller then closes both.
-func Splice(a, b io.ReadWriteCloser) {
+func Join(a, b io.ReadWriteCloser) {
 	finished := make(chan io.Writer, 2)
 	for to, from := range map[io.ReadWriteCloser]io.ReadWriteCloser{a: b, b: a} {
 		go func() {
