@@ -15,7 +15,7 @@
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
 # make bench             the benchmarks; scripts/bench.sh takes their flags
 # make bench-interpreter the code interpreter's, with a template made of the tests' image
-# make dist              a tarball and a .deb in out/dist; MAINTAINER names their maker,
+# make dist              a tarball, a .deb and an OCI image in out/dist; MAINTAINER names their maker,
 #                        and BUSYBOX_SOURCE=FILE the source of a BUSYBOX
 # make lint, make clean
 

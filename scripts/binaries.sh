@@ -24,14 +24,15 @@ program_disk() {
 small_pages() { echo "-X runtime.godebugDefault=$(go list -f '{{.DefaultGODEBUG}}' "$1"),disablethp=1"; }
 
 version=$(git describe --tags --always --dirty 2>/dev/null || echo unknown)
-compile bin/ "-X main.version=$version -E main.start $(small_pages ./cmd/bulkhead)" ./cmd/bulkhead
+cli=$(go list ./cmd/internal/cli)
+for program in ./cmd/bulkhead{,-daemon}; do compile bin/ "-X $cli.Version=$version -E $cli.start $(small_pages "$program")" "$program"; done
 compile bin/ '-s -w' ./cmd/bulkhead-{builder,dockerfile,emulate,guest,helper,image} ./bench/internal/load ./verify/internal/probe
 for program in ./cmd/bulkhead-{vmm,gateway}; do compile bin/ "-s -w $(small_pages "$program")" "$program"; done
 compile bin/ '-s -w -E main.start' ./bench/internal/echo
 
 publish "$work/bin/bulkhead" "$out/bin/bulkhead"
 publish "$work/bin/bulkhead-emulate" "$out/bin/bulkhead-emulate"
-for program in bulkhead-{vmm,gateway,helper,image,dockerfile}; do publish "$work/bin/$program" "$assets/$program"; done
+for program in bulkhead-{daemon,vmm,gateway,helper,image,dockerfile}; do publish "$work/bin/$program" "$assets/$program"; done
 publish "$work/bin/probe" "$assets/bulkhead-probe"
 go run ./cmd/internal/mkroots >"$work/bin/public-roots.pem"
 program_disk agent.erofs init=bulkhead-guest builder=bulkhead-builder public-roots.pem=public-roots.pem dev proc lower disk root

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Packs what is in out/ as a tarball and a .deb, in out/dist.
+# Packs what is in out/ as a tarball, a .deb and an OCI image, in out/dist.
 . "$(dirname "$0")/lib.sh"
 lock dist
 umask 022
@@ -34,7 +34,7 @@ tree=$stage/$name
 doc=$tree/share/doc/bulkhead
 rm -rf "$stage"
 install -D -m 755 -t "$tree/bin" "$out"/bin/bulkhead{,-emulate}
-install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{vmm,gateway,helper,image,dockerfile,probe}
+install -D -m 755 -t "$tree/lib/bulkhead" "$assets"/bulkhead-{daemon,vmm,gateway,helper,image,dockerfile,probe}
 install -m 644 -t "$tree/lib/bulkhead" "$assets"/{agent,root,bench,probe}.erofs
 install -D -m 644 -t "$tree/lib/systemd/system" deploy/packaging/bulkhead.service
 for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functions/_bulkhead fish:fish/vendor_completions.d/bulkhead.fish; do
@@ -42,6 +42,7 @@ for completion in bash:bash-completion/completions/bulkhead zsh:zsh/site-functio
 done
 install -D -m 644 -t "$doc" README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE kernel-config/x86_64.config
 install -D -m 644 -t "$doc/docs" docs/*
+(cd deploy && find helm grafana -type f -exec install -D -m 644 {} "$tree/share/bulkhead/{}" \;)
 find templates -type f ! -name "*.pyc" -exec install -D -m 644 {} "$tree/share/bulkhead/{}" \;
 
 # The kernel comes from the cache by its source's content, so the two cannot differ.
@@ -106,10 +107,14 @@ modules() { go list -C "$1" -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} 
 done
 
 mkdir -p "$out/dist"
-rm -f "$out"/dist/bulkhead{-*-linux-amd64.tar.gz,_*_amd64.deb} # so that a pattern finds one version
+rm -f "$out"/dist/bulkhead{-*-linux-amd64.tar.gz,-*-oci.tar,_*_amd64.deb} # so that a pattern finds one version
 tarball=$out/dist/$name.tar.gz
 tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" -cf - "$name" | gzip -n >"$stage/tarball"
 mv "$stage/tarball" "$tarball"
+
+image=$out/dist/bulkhead-$version-oci.tar
+go run ./cmd/internal/mkimage "$tree" "$work/bin/public-roots.pem" "$stage/image"
+mv "$stage/image" "$image"
 
 root=$stage/deb
 mkdir -p "$root/DEBIAN"
@@ -127,4 +132,4 @@ deb=$out/dist/bulkhead_${version}_amd64.deb
 dpkg-deb --root-owner-group -Zgzip -z6 --build "$root" "$stage/package" >/dev/null
 mv "$stage/package" "$deb"
 rm -rf "$stage"
-printf '%s\n' "$tarball" "$deb"
+printf '%s\n' "$tarball" "$deb" "$image"
