@@ -10,6 +10,7 @@
 # make host-test         those that need root or KVM; PKG=./dir and RUN=regexp narrow them,
 #                        and EMULATE='--cpu intel' chooses their host. docs/emulated-host.md
 #                        has the other variables
+# make fleet-test        the chart on a real control plane, with emulated hosts for nodes; RUN narrows it
 # make software          the roots of the slow host tests, for running one with host-test
 # make soak              the host tests, with many more rounds
 # make fuzz              every fuzz target, for FUZZTIME each and JOBS at once
@@ -26,7 +27,7 @@ $(foreach name,$(text),$(eval override $(name) := $$(value $(name))))
 export $(text)
 MAKEOVERRIDES :=
 
-.PHONY: build binaries kernel userland sdks fixtures software run test test-full unit-test emulate-test host-test \
+.PHONY: build binaries kernel userland sdks fixtures software run test test-full unit-test emulate-test host-test fleet-test \
 	soak fuzz bench bench-interpreter dist lint clean run-tools test-tools
 .NOTPARALLEL:
 
@@ -64,6 +65,11 @@ test: test-tools build fixtures
 
 test-full: test-tools build fixtures software
 	@scripts/test.sh full unit emulate host hosts
+	@scripts/dist.sh >/dev/null
+	@scripts/fleet-test.sh
+
+fleet-test: test-tools dist fixtures
+	@scripts/fleet-test.sh
 
 emulate-test: build
 
