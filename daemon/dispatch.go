@@ -252,7 +252,8 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 			err = s.worker.redirect(c, err)
 		}
 		failure := s.tell(c, err)
-		if failure.Status != http.StatusMisdirectedRequest {
+		// A router's searches and a kubelet's probes fail as a matter of course.
+		if failure.Status != http.StatusMisdirectedRequest && routingOf(c.ctx).role != fleet.RolePart && name != "GET /readyz" {
 			level = slog.LevelInfo
 		}
 		if failure.Status == http.StatusInternalServerError {

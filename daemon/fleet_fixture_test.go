@@ -38,7 +38,8 @@ type fleetFixture struct {
 	change  func(*Config)
 	routing func(*router.Config)
 	workers []*pod
-	// url is the first router's, and key and c are those of the key "team".
+	router  *router.Router
+	// url is the router's, and key and c are those of the key "team".
 	url, key string
 	c        *client.Client
 }
@@ -80,7 +81,7 @@ func (f *fleetFixture) start(workers int) *fleetFixture {
 	for range workers {
 		f.addWorker(fmt.Sprint(len(f.workers)))
 	}
-	f.url, _ = f.addRouter()
+	f.addRouter()
 	f.c = f.client(f.key)
 	return f
 }
@@ -88,7 +89,7 @@ func (f *fleetFixture) start(workers int) *fleetFixture {
 func (f *fleetFixture) client(key string) *client.Client { return f.workers[0].client(f.url, key) }
 
 func (f *fleetFixture) cluster() *cluster.Cluster {
-	return &cluster.Cluster{Dir: f.dir, Poll: f.lease / 200, Addresses: []netip.Prefix{netip.MustParsePrefix("8.8.4.0/24")}}
+	return &cluster.Cluster{Dir: f.dir, Poll: f.lease / 100, Addresses: []netip.Prefix{netip.MustParsePrefix("8.8.4.0/24")}}
 }
 
 func (f *fleetFixture) logger() *slog.Logger {
@@ -144,21 +145,21 @@ func (p *pod) evict() {
 	require.NoError(p.t, p.fleet.cluster().Set(fleet.Member{Name: p.member.Name}))
 }
 
-func (f *fleetFixture) addRouter() (url string, stop func()) {
+func (f *fleetFixture) addRouter() {
 	config := router.Config{Cluster: f.cluster(), TLS: f.trust, Keys: f.keys.Path, Lease: f.lease, Hold: patience, Logger: f.logger()}
 	f.routing(&config)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(f.t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	served := make(chan error)
-	go func() { served <- router.New(config).Serve(ctx, listener) }()
-	stop = sync.OnceFunc(func() {
+	f.router = router.New(config)
+	go func() { served <- f.router.Serve(ctx, listener) }()
+	f.t.Cleanup(func() {
 		_ = listener.Close() // so that it does not linger
 		cancel()
 		<-served
 	})
-	f.t.Cleanup(stop)
-	return "http://" + listener.Addr().String(), stop
+	f.url = "http://" + listener.Addr().String()
 }
 
 // runners returns the workers on which a sandbox's guest can take a step.

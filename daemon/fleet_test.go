@@ -9,7 +9,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"net/netip"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -25,6 +28,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 	"github.com/bulkhead-vm/bulkhead/daemon/router"
 	"github.com/bulkhead-vm/bulkhead/internal/storage/keys"
+	"github.com/bulkhead-vm/bulkhead/internal/storage/store"
 )
 
 func (f *fleetFixture) request(line, body string, header ...string) (http.Response, string) {
@@ -234,4 +238,50 @@ func TestATraceGoesFromARouterToAGuestsFirstOutput(t *testing.T) {
 		}
 		return slices.Equal(path, []string{"first output", "POST " + own + one + "/commands", "route sandbox"})
 	})
+}
+
+func TestAWorkerFetchesOnceAndBoundsItsCache(t *testing.T) {
+	t.Parallel()
+	f, ctx := newFleet(t, 1, shortLease), t.Context()
+	id := f.create(client.Spec{})
+	for _, name := range []string{"first", "second"} {
+		f.set(id, name)
+		_, err := f.c.Snapshot(ctx, id, name)
+		require.NoError(t, err)
+	}
+	f.change = func(c *Config) { c.Worker.CacheBytes = 1 }
+	p := f.addWorker("small")
+	c := p.client(p.url, f.key)
+	for _, name := range []string{"first", "second", "first"} {
+		require.Equal(t, name, p.valueFrom(c, name))
+		p.await("it has only the last", func() bool {
+			names, err := p.engine.Store().List(store.Cached)
+			return err == nil && len(names) == 1
+		})
+	}
+	require.NoError(t, os.RemoveAll(f.dir+"/bucket/layers"))
+	assert.Equal(t, "first", p.valueFrom(c, "first"))
+}
+
+func TestTheDashboardShowsMetricsThatExist(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, 2, shortLease)
+	id := f.create(client.Spec{Policy: &client.Policy{}})
+	first := f.runner(id)
+	_, err := first.vmmOf(id).Lookup("example.com")
+	require.NoError(t, err)
+	require.NoError(t, first.Drain(t.Context()))
+	f.get(id)
+	served := httptest.NewRecorder()
+	for _, monitor := range []http.Handler{first.Monitor(), f.router.Monitor()} {
+		monitor.ServeHTTP(served, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	}
+	dashboard, err := os.ReadFile("../deploy/grafana/bulkhead.json")
+	require.NoError(t, err)
+	require.True(t, json.Valid(dashboard))
+	names := regexp.MustCompile(`bulkhead_\w+`).FindAllString(string(dashboard), -1)
+	require.NotEmpty(t, names)
+	for _, name := range names {
+		assert.Regexp(t, "\n"+name+"[ {]", served.Body.String())
+	}
 }

@@ -15,7 +15,7 @@ if [ -z "${KERNEL:-}" ]; then
 fi
 if [ "$1" = test ]; then
 	wanted+=(gcc libc6-dev debootstrap debian-archive-keyring erofs-utils umoci skopeo systemd squashfs-tools python3-pip
-		bochs bochs-term bochsbios vgabios)
+		bochs bochs-term bochsbios vgabios tmux)
 fi
 
 missing=()

@@ -45,10 +45,16 @@ var fullOnly = []string{
 	// TestTemplatesStartReady builds a recipe, and the interpreter's server has tests of its own.
 	"TestTheBaseRecipeBuilds", "TestTheInterpretersRecipeBuilds",
 	"TestCodeInterpreterServesE2BsPackages", "TestOpenAIAgentsRunsACommandAndEditsAFile",
+	// TestAModelWorksInAGuest has Go's client.
+	"TestPythonsMCPClientFixesATestInForks", "TestAModelGetsPlotsFromTheInterpreter",
+	// TestSandboxesAreOperatedFromATerminal lists what there is to prune.
+	"TestPruneTakesOnlyWhatIsUnusedAndUnnamed",
+	// Each feature that the manual shows has a test of its own.
+	"TestTheManualsCommandsRun", "TestTheManualsGoRuns",
 }
 
 // needV2 run NumPy, which takes an x86-64-v2 CPU. AMD's host is one only on the instruction clock.
-var needV2 = []string{"TestCodeInterpreterServesE2BsPackages", "TestTheInterpretersRecipeBuilds"}
+var needV2 = []string{"TestCodeInterpreterServesE2BsPackages", "TestTheInterpretersRecipeBuilds", "TestAModelGetsPlotsFromTheInterpreter"}
 
 const (
 	endToEnd     = "./tests"

@@ -32,6 +32,9 @@ func DefaultDir() string {
 		if err != nil {
 			return ""
 		}
+		if filepath.Base(program) == Daemon {
+			return filepath.Dir(program) // it is one of them
+		}
 		return filepath.Join(program, "../../lib/bulkhead")
 	}
 	has := func(dir string) bool {
