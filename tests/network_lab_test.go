@@ -100,7 +100,7 @@ func newLab(t *testing.T) *lab {
 
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
-	template := &x509.Certificate{DNSNames: []string{"*.example.com", "*" + labPublicZone}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour)}
+	template := &x509.Certificate{DNSNames: []string{"example.com", "*.example.com", "*" + labPublicZone}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour)}
 	template.Subject.CommonName = "lab" // curl wants an issuer's name
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	require.NoError(t, err)

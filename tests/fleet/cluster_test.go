@@ -36,7 +36,7 @@ const (
 	// outside has the bucket, and the server that guests call.
 	outside = "11.0.0.100"
 
-	release  = "bh"
+	release  = "bulkhead"
 	patience = 15 * time.Minute
 )
 

@@ -139,7 +139,7 @@ worker: {extraArgs: [--guest-timeout=5m, --spares=0, --root-ca=%s]}`, built("fix
 			{"frozen", func(t *testing.T) {
 				f.loss(t, "frozen", "echo 1 >"+podGroup+"/cgroup.freeze", "echo 0 >"+podGroup+"/cgroup.freeze")
 			}},
-			{"SDKs", f.sdks},
+			{"SDKs", f.sdks}, {"manual", f.manual},
 		} {
 			t.Run(part.name, part.run)
 		}
