@@ -7,7 +7,9 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"log/slog"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"syscall"
 	"testing"
@@ -141,4 +143,29 @@ func FuzzStreams(f *testing.F) {
 			require.Less(t, status, http.StatusInternalServerError, reply)
 		}
 	})
+}
+
+func TestARequestThatIsLeftUnreadCostsNoPanic(t *testing.T) {
+	var log bytes.Buffer
+	f := newFixture(t, func(c *Config) { c.Engine.Logger = slog.New(slog.NewTextHandler(&log, nil)) })
+	c := f.client(f.socket, "")
+	for range 20 {
+		require.ErrorIs(t, c.Run(t.Context(), "missing", client.Command{Args: []string{"get"}}), api.ErrNotFound)
+	}
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		f.respond(w, r, "test", func(c *call) error {
+			c.readWhileAnswering()
+			return noContent(c, nil)
+		})
+	}))
+	server.Config.ErrorLog = slog.NewLogLogger(f.log.Handler(), slog.LevelError)
+	server.Start()
+	for range 20 {
+		response, err := server.Client().Post(server.URL, "", strings.NewReader("unread"))
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+	}
+	server.Close()
+	f.halt()
+	assert.NotContains(t, log.String(), "panic")
 }

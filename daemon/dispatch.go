@@ -58,7 +58,15 @@ type call struct {
 
 // readWhileAnswering lets the answer begin before the request has been read.
 func (c *call) readWhileAnswering() {
-	c.duplex = http.NewResponseController(c.w).EnableFullDuplex() == nil && c.r.ProtoMajor == 1
+	c.duplex = http.NewResponseController(c.w).EnableFullDuplex() == nil && c.r.ProtoMajor == 1 && c.r.ContentLength != 0
+}
+
+// finishReading meets the end of such a request. The server panics if it is left to do that on a connection that it reuses.
+func (c *call) finishReading() {
+	if c.duplex && c.w.status != http.StatusSwitchingProtocols && c.w.Header().Get("Connection") != "close" {
+		c.w.Flush()
+		_ = c.r.Body.Close() // if this fails, the connection is not reused
+	}
 }
 
 // seenThrough is for a change that a client which gives up must not leave half made.
@@ -246,6 +254,7 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 	defer func() { endSpan(c.w.status, c.sandboxID()) }()
 	start := time.Now()
 	err := serve(c)
+	defer c.finishReading()
 	level := slog.LevelDebug
 	if err != nil && c.w.status == 0 {
 		if s.worker != nil {
@@ -263,8 +272,8 @@ func (s *Server) respond(w http.ResponseWriter, r *http.Request, name string, se
 			level = slog.LevelDebug
 			w.Header().Set("Retry-After", "1")
 		}
-		if c.duplex && r.ContentLength != 0 {
-			w.Header().Set("Connection", "close") // the server panics if it reuses one whose request was left unread
+		if c.duplex {
+			w.Header().Set("Connection", "close") // rather than wait for the rest of it
 		}
 		envd.WriteJSON(c.w, failure.Status, failure)
 	}

@@ -10,7 +10,9 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httptrace"
 	"net/netip"
+	"net/textproto"
 	"os"
 	"regexp"
 	"slices"
@@ -85,7 +87,8 @@ func TestAFleetServesTheAPIAsOneDaemonDoes(t *testing.T) {
 
 	var echoed strings.Builder
 	input := strings.Repeat("streamed ", 100_000)
-	require.NoError(t, f.c.Run(ctx, ids[0], client.Command{Args: []string{"cat"}, Stdin: strings.NewReader(input), Stdout: &echoed}))
+	strict := httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{Got1xxResponse: func(int, textproto.MIMEHeader) error { return errors.New("as Node does") }})
+	require.NoError(t, f.c.Run(strict, ids[0], client.Command{Args: []string{"cat"}, Stdin: strings.NewReader(input), Stdout: &echoed}))
 	assert.Equal(t, len(input), echoed.Len())
 	conn, err := f.c.Dial(ctx, ids[1], 80)
 	require.NoError(t, err)

@@ -79,7 +79,8 @@ func TestSandboxesAreOperatedFromATerminal(t *testing.T) {
 		return strings.Contains(string(drawn), "copying: 1 files")
 	})
 	id := d.cli("ls", "-q", "--label=team=a")
-	s.run("bulkhead ls --label team; bulkhead ls -q --label team=b", "NAME\n"+id+" +running.* web\nhost")
+	assert.Empty(t, d.cli("ls", "-q", "--label=team=b"))
+	s.run("bulkhead ls --label team", "NAME\n"+id+" +running.* web\n")
 	s.run("bulkhead exec -i "+id[:4]+" -- sh -c 'ls -A /src; echo $GREETING'", "^kept\nfrom a file\n")
 
 	pid := d.cli("exec", "-d", "web", "--", "sh", "-c", "echo early; until [ -e /go ]; do sleep 0.2; done; echo late >&2; sleep 1000")

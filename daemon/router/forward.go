@@ -7,6 +7,7 @@ import (
 	"io"
 	"log"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"sync"
 	"sync/atomic"
@@ -154,6 +155,8 @@ var errMoved = refuse(http.StatusServiceUnavailable, api.ErrDraining, "the sandb
 
 func (x *exchange) RoundTrip(out *http.Request) (*http.Response, error) {
 	ctx, began := out.Context(), time.Now()
+	// The proxy would pass a worker's "100 Continue" to a client that never asked for one, which Node refuses.
+	httptrace.ContextClientTrace(ctx).Got1xxResponse = nil
 	target, wait := x.first, 10*time.Millisecond
 	for try := 1; ; try++ {
 		if !target.Serves() {

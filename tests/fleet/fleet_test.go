@@ -21,7 +21,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/bulkhead-vm/bulkhead"
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 )
@@ -118,7 +117,7 @@ func TestTheChartRunsAFleet(t *testing.T) {
 		f := &trial{standIn: c.newStandIn("node1", "node2")}
 		values := fmt.Sprintf(`
 templates: ["base=rootfs:%s,memory=256M", "small=,memory=128M"]
-allow: ["*.example.com", "public"]
+allow: ["*.example.com"]
 worker: {extraArgs: [--guest-timeout=5m, --spares=0, --root-ca=%s]}`, built("fixtures/debian.img"), f.listen(c))
 		c.helm(values)
 		secrets := func() []any {
@@ -157,19 +156,15 @@ func (f *trial) rbac(t *testing.T) {
 	}
 }
 
+// clusterAddresses is the operator, since the keys' ceiling is narrower.
 func (f *trial) clusterAddresses(t *testing.T) {
-	public, err := bulkhead.ParseAllow("public")
-	require.NoError(t, err)
-	c := f.client()
-	box, err := c.Create(t.Context(), client.Spec{Snapshot: "small", Policy: &api.Policy{Allow: []api.Rule{public}}})
-	require.NoError(t, err)
-	output(t, c, box.ID, "for a in "+outside+":9000 "+apiAddress+":443 11.0.0.11:9090 11.0.0.12:9090; do timeout 20 wget -qO- http://$a/; done; true")
-	denials, err := c.Denials(t.Context(), box.ID)
-	require.NoError(t, err)
+	worker := f.ready("worker")[0]
+	denials := f.onHost(worker.input, worker.name, fmt.Sprintf(`b() { %s "$@"; }; b create --name prober --from small --allow public >&2; `+
+		`for a in %s:9000 %s:443 11.0.0.11:9090 11.0.0.12:9090; do b exec prober -- timeout 20 wget -qO- http://$a/ >&2 || true; done; `+
+		`curl -s --unix-socket %s http://localhost/bulkhead/v1/sandboxes/prober/denials; b rm prober`, quote(built("bin/bulkhead")), outside, apiAddress, client.DefaultSocket))
 	for _, address := range []string{apiAddress, "11.0.0.11", "11.0.0.12", outside} {
-		assert.Equal(t, address != outside, strings.Contains(fmt.Sprint(denials), address+":"), "%s in %v", address, denials)
+		assert.Equal(t, address != outside, strings.Contains(denials, address+":"), "%s in %v", address, denials)
 	}
-	require.NoError(t, c.Remove(t.Context(), box.ID))
 }
 
 func (f *trial) eviction(t *testing.T) {

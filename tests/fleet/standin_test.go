@@ -230,7 +230,7 @@ func (c *cluster) onHost(input io.Writer, logName, line string) (answer string) 
 	mark := fmt.Sprint("answer-", time.Now().UnixNano(), " ")
 	_, err := fmt.Fprintf(input, "echo %s$(%s)\n", quote(mark), line)
 	require.NoError(c.t, err)
-	c.await(line, func() bool {
+	c.await(fmt.Sprintf("%.60s", line), func() bool {
 		log, _ := os.ReadFile(filepath.Join(c.dir, logName+".log"))
 		_, rest, _ := strings.Cut(string(log), mark)
 		var whole bool
