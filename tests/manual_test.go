@@ -34,6 +34,7 @@ func (l *lab) mockOutside() {
 	require.NoError(t, unix.Mount("/var/lib/hosts", "/etc/hosts", "", unix.MS_BIND, ""))
 	require.NoError(t, os.WriteFile("/var/lib/ca.pem", l.ca, 0o644))
 	t.Setenv("SSL_CERT_FILE", "/var/lib/ca.pem")
+	t.Setenv("BULKHEAD_STATE", "")
 	t.Setenv("BULKHEAD_GUEST_TIMEOUT", patience.String())
 	l.servePublic()
 	l.Handle("/v2/", registry.New(registry.Logger(log.New(io.Discard, "", 0))))

@@ -123,6 +123,7 @@ func (c *cluster) await(what string, done func() bool) {
 	began := time.Now()
 	for !done() {
 		require.Less(c.t, time.Since(began), patience, what)
+		require.False(c.t, c.t.Failed(), what)
 		time.Sleep(500 * time.Millisecond)
 	}
 	c.t.Logf("%s, after %.0fs", what, time.Since(began).Seconds())

@@ -49,8 +49,9 @@ root = "/scratch/containerd"
 sandbox_image = "localhost/pause:latest"
 disable_apparmor = true
 cni = {bin_dir = %q, conf_dir = %q}`, runtime+"/usr/lib/cni", c.dir+"/cni"))
-	c.write("kubelet.yaml", `{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: cgroupfs, failSwapOn: false, resolvConf: "",
-makeIPTablesUtilChains: false, runtimeRequestTimeout: 10m, podLogsDir: /scratch/logs, evictionHard: {memory.available: 50Mi}, localStorageCapacityIsolation: false}`)
+	c.write("kubelet.json", `{"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "cgroupfs", "failSwapOn": false,
+		"resolvConf": "", "makeIPTablesUtilChains": false, "runtimeRequestTimeout": "10m", "podLogsDir": "/scratch/logs",
+		"evictionHard": {"memory.available": "50Mi"}, "localStorageCapacityIsolation": false}`)
 	const node, address = "node1", "11.0.0.11"
 	host := c.emulate(node, address, fmt.Sprintf(`
 		export PATH=%[1]s/usr/bin:%[1]s/usr/sbin:$PATH
@@ -58,7 +59,8 @@ makeIPTablesUtilChains: false, runtimeRequestTimeout: 10m, podLogsDir: /scratch/
 		containerd --config containerd.toml --log-level warn &
 		until ctr version; do sleep 2; done
 		for image in %[3]s %[4]s; do ctr -n k8s.io images import $image; done
-		exec %[5]s --config kubelet.yaml --kubeconfig kubeconfig --root-dir /scratch/kubelet --cert-dir /scratch/pki \
+		(until ls /scratch/logs/*worker*/*/*.log 2>/dev/null; do sleep 5; done; tail -qF /scratch/logs/*worker*/*/*.log) &
+		exec %[5]s --config kubelet.json --kubeconfig kubeconfig --root-dir /scratch/kubelet --cert-dir /scratch/pki \
 			--hostname-override %[6]s --node-ip %[7]s --housekeeping-interval 1m`,
 		quote(runtime), quote(c.dir), quote(images[0]), quote(c.pauseImage()), quote(built("tools/kubernetes/bin/kubelet")), node, address))
 	log := c.log(node)
@@ -66,12 +68,15 @@ makeIPTablesUtilChains: false, runtimeRequestTimeout: 10m, podLogsDir: /scratch/
 	input, err := host.StdinPipe()
 	require.NoError(c.t, err)
 	require.NoError(c.t, host.Start())
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		err := host.Wait()
+		assert.Error(c.t, c.t.Context().Err(), "the node has ended: %v", err)
+	}()
 	c.t.Cleanup(func() {
-		if c.t.Failed() {
-			c.onHost(input, node, "tail -n 40 /scratch/logs/*/*/*.log >&2")
-		}
 		_ = host.Process.Kill()
-		_ = host.Wait()
+		<-ended
 	})
 	c.sh("ip route add 10.244.0.0/24 via " + address)
 	return func(line string) string { return c.onHost(input, node, line) }
