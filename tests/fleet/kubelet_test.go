@@ -106,7 +106,7 @@ func TestAKubeletRunsTheWorkersPodWithinItsLimits(t *testing.T) {
 templates: ["base=,memory=128M"]
 lease: 60s
 router: {replicas: 1}
-worker: {minReplicas: 1, maxReplicas: 1, resources: {requests: {cpu: 100m, memory: 500Mi}, limits: {memory: 500Mi}}}`)
+worker: {minReplicas: 1, maxReplicas: 1, resources: {requests: {cpu: 100m, memory: 1Gi}, limits: {memory: 1Gi}}}`)
 		worker := c.awaitPod("worker", "")
 		fleet := c.dial(c.awaitPod("router", "").Status.PodIP, string(c.secret(release + "-default-key")["key"]))
 		box, err := fleet.Create(ctx, client.Spec{Policy: &api.Policy{}})
@@ -115,26 +115,26 @@ worker: {minReplicas: 1, maxReplicas: 1, resources: {requests: {cpu: 100m, memor
 		forks, err := fleet.Fork(ctx, box.ID, 1)
 		require.NoError(t, err)
 
-		const vmms = `for p in /proc/[0-9]*; do if [[ $(readlink $p/exe) == *bulkhead-vmm* ]]; then %s; fi; done`
-		groups := strings.Fields(onNode(fmt.Sprintf(vmms, "cat $p/cgroup")))
-		require.GreaterOrEqual(t, len(groups), 2)
-		for _, group := range groups {
-			assert.Contains(t, group, "/pod"+string(worker.UID)+"/")
+		const jails = "/sys/fs/cgroup/kubepods/*/pod%s/*/bulkhead-jails"
+		own := fmt.Sprintf(jails, worker.UID)
+		vmms := func(group, action string) string {
+			return onNode(fmt.Sprintf(`for p in $(cat %s/*/cgroup.procs); do if [[ $(readlink /proc/$p/exe) == *vmm* ]]; then %s; fi; done | sort -u`, group, action))
 		}
-		users := func() string {
-			return onNode(fmt.Sprintf(vmms, `echo $((($(stat -c %u $p) - 1900000000) >> 16))`) + " | sort -u")
-		}
-		assert.Equal(t, "1", users())
+		const block = `echo $((($(stat -c %u /proc/$p) - 1900000000) >> 16))`
+		assert.Len(t, strings.Fields(vmms(own, "echo $p")), 2)
+		assert.Equal(t, "1", vmms(own, block))
+		assert.Equal(t, fmt.Sprint(0, 1<<30, 768<<20), onNode(fmt.Sprintf("cat %[1]s/../memory.oom.group %[1]s/../memory.max %[1]s/memory.max", own)))
+		_, err = fleet.Create(ctx, client.Spec{Memory: 2 << 30})
+		require.ErrorIs(t, err, api.ErrFull)
 
-		// One that takes more than the pod may have is killed alone.
-		greedy, err := fleet.Create(ctx, client.Spec{Memory: 600 << 20})
+		before := strings.Fields(vmms(own, "echo $p"))
+		doomed, err := fleet.Fork(ctx, box.ID, 1)
 		require.NoError(t, err)
-		require.Error(t, fleet.Run(ctx, greedy.ID, client.Command{Args: []string{"sh", "-c", "mount -t tmpfs -o size=520m fill /mnt; dd if=/dev/zero of=/mnt/fill bs=1M count=500"}}))
-		c.await("it has ended for want of memory", func() bool {
-			greedy, err = fleet.Sandbox(ctx, greedy.ID)
-			return err == nil && strings.Contains(greedy.Error, api.ErrHostMemory.Error())
+		vmms(own, fmt.Sprintf("[ $p = %s ] || [ $p = %s ] || kill -9 $p", before[0], before[1]))
+		c.await("one has ended alone", func() bool {
+			ended, err := fleet.Sandbox(ctx, doomed[0].ID)
+			return err == nil && ended.State == api.Ended
 		})
-		require.NoError(t, fleet.Remove(ctx, greedy.ID))
 		assert.Equal(t, worker.Status.ContainerStatuses[0].ContainerID, c.awaitPod("worker", "").Status.ContainerStatuses[0].ContainerID)
 
 		// The next starts beside it, on the same node.
@@ -144,6 +144,6 @@ worker: {minReplicas: 1, maxReplicas: 1, resources: {requests: {cpu: 100m, memor
 		for _, id := range []string{box.ID, forks[0].ID} {
 			assert.Equal(t, "kept", output(t, fleet, id, "cat /dev/shm/mark"))
 		}
-		assert.Equal(t, "2", users(), "it has jail IDs of its own")
+		assert.Equal(t, "2", vmms(fmt.Sprintf(jails, "*"), block), "it has jail IDs of its own")
 	})
 }
