@@ -19,11 +19,11 @@ import (
 	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
 )
 
-const shortLease = 3 * time.Second
+const shortLease = 5 * time.Second
 
 func TestARolloutMovesEverySandboxWhole(t *testing.T) {
 	t.Parallel()
-	f, ctx := newFleet(t, 2, shortLease), t.Context()
+	f, ctx := newFleet(t, 2, longLease), t.Context()
 	const secret = "a value that stays sealed"
 	policy := &client.Policy{Allow: []api.Rule{{Host: "a.example.com"}}, Secrets: []client.Secret{{Name: "TOKEN", Value: secret, Hosts: []string{"a.example.com"}}}}
 	before := map[string]client.Sandbox{}

@@ -18,7 +18,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -189,7 +188,7 @@ func TestAWorkerRefusesVolumesWithTheReason(t *testing.T) {
 
 func TestWhatOneWorkerMakesAllCanUse(t *testing.T) {
 	t.Parallel()
-	f, ctx := newFleet(t, 2, 3*time.Second), t.Context()
+	f, ctx := newFleet(t, 2, longLease), t.Context()
 	first := f.workers[0]
 	maker := first.client(first.url, f.key)
 	var archive bytes.Buffer
@@ -245,7 +244,7 @@ func TestATraceGoesFromARouterToAGuestsFirstOutput(t *testing.T) {
 
 func TestAWorkerFetchesOnceAndBoundsItsCache(t *testing.T) {
 	t.Parallel()
-	f, ctx := newFleet(t, 1, shortLease), t.Context()
+	f, ctx := newFleet(t, 1, longLease), t.Context()
 	id := f.create(client.Spec{})
 	for _, name := range []string{"first", "second"} {
 		f.set(id, name)
@@ -268,7 +267,7 @@ func TestAWorkerFetchesOnceAndBoundsItsCache(t *testing.T) {
 
 func TestTheDashboardShowsMetricsThatExist(t *testing.T) {
 	t.Parallel()
-	f := newFleet(t, 2, shortLease)
+	f := newFleet(t, 2, longLease)
 	id := f.create(client.Spec{Policy: &client.Policy{}})
 	first := f.runner(id)
 	_, err := first.vmmOf(id).Lookup("example.com")

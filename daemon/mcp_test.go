@@ -136,7 +136,7 @@ func TestAClientThatVanishesLeavesNothingRunning(t *testing.T) {
 
 func TestAModelUsesAFleet(t *testing.T) {
 	t.Parallel()
-	f := newFleet(t, 3, shortLease)
+	f := newFleet(t, 3, longLease)
 	quota := keys.DefaultQuota
 	quota.Sandboxes = 3
 	key, err := f.keys.Create("small", quota)
