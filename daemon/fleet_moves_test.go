@@ -58,7 +58,7 @@ func TestARolloutMovesEverySandboxWhole(t *testing.T) {
 	askers.Wait()
 
 	for id, was := range before {
-		require.Contains(t, f.workers[2:], f.runner(id))
+		require.True(t, slices.Contains(f.workers[2:], f.runner(id)), "it is on a new worker")
 		now, err := f.c.Sandbox(ctx, id)
 		require.NoError(t, err)
 		assert.WithinRange(t, now.Deadline, was.Deadline, was.Deadline.Add(time.Since(was.Created)), "time in the bucket is not counted")
@@ -151,7 +151,7 @@ func TestALostWorkersSandboxesComeBackOnceOrAreReportedLost(t *testing.T) {
 			watcher.Go(func() {
 				for succeeded := false; fleet.Sleep(watching, time.Millisecond); {
 					running := f.runners(id)
-					if succeeded && !assert.NotContains(t, running, first, "it runs beside its successor") {
+					if succeeded && !assert.False(t, slices.Contains(running, first), "it runs beside its successor") {
 						return
 					}
 					succeeded = succeeded || slices.Contains(running, second)
