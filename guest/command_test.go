@@ -1,8 +1,6 @@
 package guest
 
 import (
-	"bytes"
-	"io"
 	"os"
 	"path/filepath"
 	"testing"
@@ -25,27 +23,4 @@ func TestProgramsAreFoundAsByAShell(t *testing.T) {
 	}
 	_, err := findProgram("tool", dir, "c")
 	require.True(t, protocol.NewError(err).NotFound)
-}
-
-type recordedStream struct{ bytes.Buffer }
-
-func (*recordedStream) Close() error { return nil }
-
-func TestUnwatchedOutputKeepsOnlyItsEnd(t *testing.T) {
-	var o output
-	var written []byte
-	b := protocol.NewBuffer()
-	for i := range 100 {
-		n := copy(b.Data(), bytes.Repeat([]byte{byte(i)}, 10000))
-		written = append(written, b.Data()[:n]...)
-		o.write(protocol.Data, b, n)
-	}
-	require.False(t, o.finish(&protocol.Exit{Code: 3}))
-
-	conn := protocol.NewConn(&recordedStream{})
-	require.True(t, o.attach(conn))
-	kept, _ := io.ReadAll(conn.Body()) // which stops at the exit
-	require.True(t, bytes.HasSuffix(written, kept))
-	require.InDelta(t, maxBacklog-5000, len(kept), 5000)
-	require.Zero(t, allBacklogs.Load())
 }

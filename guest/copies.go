@@ -66,7 +66,6 @@ func (t *processes) runHook(name string) error {
 	p.pump()
 	<-p.finished
 	t.forget(p)
-	p.output.discard()
 	switch exit := p.describe().Exit; {
 	case exit.Signal != 0:
 		return fmt.Errorf("signal %d ended it", exit.Signal)

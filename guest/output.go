@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/bulkhead-vm/bulkhead/guest/protocol"
 )
@@ -15,6 +16,9 @@ const (
 	chunkOverhead  = 64
 )
 
+// deliveryTime is how long the sending of an exit may take before it counts as stuck.
+const deliveryTime = time.Second
+
 var allBacklogs atomic.Int64
 
 type chunk struct {
@@ -22,9 +26,17 @@ type chunk struct {
 	data []byte
 }
 
+// delivery is the sending of an exit. ok is set before done is closed.
+type delivery struct {
+	done chan struct{}
+	ok   bool
+}
+
 // output takes a process's output to the attached connection, at that one's pace.
 type output struct {
 	conn atomic.Pointer[protocol.Conn]
+	// delivery is the latest try at sending the exit.
+	delivery atomic.Pointer[delivery]
 
 	mu      sync.Mutex // held while sending
 	backlog []chunk
@@ -55,7 +67,7 @@ func (o *output) attach(conn *protocol.Conn) (finished bool) {
 		}
 	}
 	if o.exit != nil {
-		return conn.Send(protocol.Reply{Exit: o.exit}) == nil
+		return o.deliverLocked(conn)
 	}
 	if old := o.conn.Swap(conn); old != nil {
 		_ = old.Close()
@@ -97,19 +109,41 @@ func (o *output) finish(exit *protocol.Exit) bool {
 		return false
 	}
 	defer conn.Close()
-	return conn.Send(protocol.Reply{Exit: exit}) == nil
+	return o.deliverLocked(conn)
 }
 
-func (o *output) discard() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for len(o.backlog) > 0 {
-		o.dropOldest()
+func (o *output) deliverLocked(conn *protocol.Conn) bool {
+	d := &delivery{done: make(chan struct{})}
+	o.delivery.Store(d)
+	defer close(d.done)
+	d.ok = conn.Send(protocol.Reply{Exit: o.exit}) == nil
+	return d.ok
+}
+
+// wasSeen reports whether the exit has been sent. Its reader can ask again before the sender
+// has run, so this waits for a send that is under way.
+func (o *output) wasSeen() bool {
+	d := o.delivery.Load()
+	if d == nil {
+		return false
+	}
+	select {
+	case <-d.done:
+		return d.ok
+	case <-time.After(deliveryTime):
+		return false
 	}
 }
 
+// release gives up an ended process's share of the limit. A log that is being read still gets its end.
+func (o *output) release() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.charge(-o.size)
+}
+
 func (o *output) dropOldest() {
-	o.charge(-len(o.backlog[0].data) - chunkOverhead)
+	o.charge(-min(len(o.backlog[0].data)+chunkOverhead, o.size)) // nothing, after a release
 	o.backlog[0] = chunk{}
 	o.backlog, o.sent, o.dropped = o.backlog[1:], max(o.sent-1, 0), o.dropped+1
 }

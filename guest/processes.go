@@ -163,20 +163,21 @@ func (t *processes) finish(p *process, status unix.WaitStatus) {
 	t.mu.Unlock()
 	if oldest != nil {
 		t.forget(oldest)
-		oldest.output.discard()
 	}
 }
 
 func (t *processes) forget(p *process) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
 	delete(t.byID, p.id)
+	t.mu.Unlock()
+	p.output.release()
 }
 
 func (t *processes) find(id uint64) (*process, error) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
-	if p := t.byID[id]; p != nil {
+	p := t.byID[id]
+	t.mu.Unlock()
+	if p != nil && !p.output.wasSeen() {
 		return p, nil
 	}
 	return nil, fmt.Errorf("process %d: %w", id, unix.ESRCH)
@@ -218,6 +219,9 @@ func (t *processes) list(conn *protocol.Conn) error {
 	all := maps.Clone(t.byID)
 	t.mu.Unlock()
 	for _, id := range slices.Sorted(maps.Keys(all)) {
+		if all[id].output.wasSeen() {
+			continue
+		}
 		if err := conn.Send(protocol.Reply{Process: all[id].describe()}); err != nil {
 			return err
 		}
