@@ -5,6 +5,7 @@ package tests
 import (
 	"encoding/json"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/bulkhead-vm/bulkhead/internal/sys/assets"
 	"github.com/bulkhead-vm/bulkhead/verify"
 )
 
@@ -89,7 +91,9 @@ func TestVerifyFailsAndCleansUp(t *testing.T) {
 	})
 	t.Run("when a check cannot run", func(t *testing.T) {
 		cmd := command(t, append(args, "--junit", "--only=forks/clock")...)
-		cmd.Env = append(cmd.Env, "BULKHEAD_ASSETS="+t.TempDir())
+		noKernel := t.TempDir()
+		require.NoError(t, os.Symlink(asset(assets.Daemon), filepath.Join(noKernel, assets.Daemon)))
+		cmd.Env = append(cmd.Env, "BULKHEAD_ASSETS="+noKernel)
 		got := finish(t, cmd)
 		assert.Equal(t, 1, got.status, got.stderr)
 		assert.Contains(t, got.stdout, `tests="1" failures="0" errors="1"`)
