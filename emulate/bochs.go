@@ -31,6 +31,8 @@ var bochsArguments = []string{
 	"loglevel=1",
 	// With this feature Linux copies by the byte, and Bochs takes a step for each.
 	"clearcpuid=erms",
+	// In Bochs, a CPU in MWAIT can sleep through the write with which another wakes it, until its next timer.
+	"idle=halt",
 }
 
 // Bochs's descriptors, in the order of ExtraFiles.
@@ -101,14 +103,9 @@ func bochsConfig(opts Options) string {
 	if opts.SMT {
 		topology = fmt.Sprintf("%d:1:2", opts.CPUs/2)
 	}
-	// With several CPUs Bochs counts through idle time as slowly as through work, so a second has fewer steps.
-	speed := "ips=300000000"
-	if opts.CPUs > 1 {
-		speed = "ips=50000000, quantum=32"
-	}
 	return strings.Join([]string{
 		fmt.Sprintf("memory: guest=%d, host=%[1]d", opts.Memory>>20),
-		fmt.Sprintf("cpu: model=%s, count=%s, %s, reset_on_triple_fault=0, msrs=%s", intelModels[opts.CPU], topology, speed, fdPath(fdBochsMSRs)),
+		fmt.Sprintf("cpu: model=%s, count=%s, ips=300000000, reset_on_triple_fault=0, msrs=%s", intelModels[opts.CPU], topology, fdPath(fdBochsMSRs)),
 		"clock: sync=none, time0=utc",
 		"ata0-master: type=disk, mode=flat, path=" + fdPath(fdBochsBoot),
 		"ata1: enabled=1, ioaddr1=0x170, ioaddr2=0x370, irq=15",
