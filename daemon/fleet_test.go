@@ -3,6 +3,7 @@ package daemon
 import (
 	"archive/tar"
 	"bytes"
+	"context"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
@@ -17,12 +18,16 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	otel "go.opentelemetry.io/otel/trace"
+	"go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
@@ -286,4 +291,37 @@ func TestTheDashboardShowsMetricsThatExist(t *testing.T) {
 	for _, name := range names {
 		assert.Regexp(t, "\n"+name+"[ {]", served.Body.String())
 	}
+}
+
+// slowCluster says who the workers are only once it is let.
+type slowCluster struct {
+	fleet.Cluster
+	let <-chan struct{}
+}
+
+func (c slowCluster) FollowMembers(ctx context.Context, report func([]fleet.Member)) {
+	<-c.let
+	c.Cluster.FollowMembers(ctx, report)
+}
+
+// announcingTracer tells of each request as it arrives.
+type announcingTracer struct {
+	noop.Tracer
+	announce func()
+}
+
+func (a announcingTracer) Start(ctx context.Context, name string, options ...otel.SpanStartOption) (context.Context, otel.Span) {
+	a.announce()
+	return a.Tracer.Start(ctx, name, options...)
+}
+
+func TestARouterHoldsRequestsUntilItKnowsTheWorkers(t *testing.T) {
+	t.Parallel()
+	f, let := emptyFleet(t, longLease), make(chan struct{})
+	f.routing = func(c *router.Config) {
+		c.Cluster = slowCluster{c.Cluster, let}
+		c.Tracer = announcingTracer{announce: sync.OnceFunc(func() { time.AfterFunc(100*time.Millisecond, func() { close(let) }) })}
+	}
+	f.start(1)
+	assert.Same(t, f.workers[0], f.runner(f.create(client.Spec{Name: "early"})))
 }

@@ -197,6 +197,9 @@ func (rt *Router) respond(w http.ResponseWriter, r *http.Request, kind string, s
 		key, _ := rt.keys.Check(secret) // the worker says what is wrong with it
 		c.key = key.Name
 	}
+	if kind != "health" {
+		rt.awaitCluster(r.Context())
+	}
 	err := serve(c)
 	if err == nil || c.status != 0 {
 		return
@@ -210,6 +213,19 @@ func (rt *Router) respond(w http.ResponseWriter, r *http.Request, kind string, s
 		rt.config.Logger.Warn("a request failed", "kind", kind, "key", c.key, "sandbox", c.sandbox, "error", err)
 	}
 	c.writeJSON(failure.Status, failure)
+}
+
+// awaitCluster holds a request that comes before the router is ready, and would find no worker.
+func (rt *Router) awaitCluster(ctx context.Context) {
+	_, reported := rt.peers.All()
+	if rt.peers.Known() {
+		return
+	}
+	select {
+	case <-reported:
+	case <-ctx.Done():
+	case <-time.After(rt.config.Hold):
+	}
 }
 
 func refuse(status int, cause error, format string, args ...any) *client.Error {
