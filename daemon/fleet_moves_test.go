@@ -17,6 +17,7 @@ import (
 	"github.com/bulkhead-vm/bulkhead/api"
 	"github.com/bulkhead-vm/bulkhead/client"
 	"github.com/bulkhead-vm/bulkhead/daemon/fleet"
+	"github.com/bulkhead-vm/bulkhead/internal/engine/fake"
 )
 
 const shortLease = 5 * time.Second
@@ -80,6 +81,33 @@ func TestARolloutMovesEverySandboxWhole(t *testing.T) {
 	for _, name := range f.bucket() {
 		data, _ := os.ReadFile(filepath.Join(f.dir, "bucket", name))
 		require.NotContains(t, string(data), secret)
+	}
+}
+
+func TestWorkersThatJoinDuringADrainShareItsSandboxes(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, 1, longLease)
+	for range 24 {
+		f.create(client.Spec{})
+	}
+	old, began, joined := f.workers[0], make(chan struct{}), make(chan struct{})
+	begin := sync.OnceFunc(func() { close(began) })
+	old.host.Inject(func(string) fake.Fault {
+		begin()
+		<-joined
+		return fake.None
+	})
+	var leaving sync.WaitGroup
+	leaving.Go(func() { assert.NoError(t, old.Leave(t.Context())) })
+	<-began
+	for _, uid := range []string{"new", "newer"} {
+		name := f.addWorker(uid).member.Name
+		old.await("it is known", func() bool { return old.worker.peers.Get(name).State().Ready })
+	}
+	close(joined)
+	leaving.Wait()
+	for _, p := range f.workers[1:] {
+		assert.GreaterOrEqual(t, len(p.host.VMMs()), 4)
 	}
 }
 

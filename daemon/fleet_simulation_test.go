@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/exec"
 	"slices"
@@ -75,6 +76,10 @@ func (p *part) stop() {
 
 func playPart(b *testing.B, dir, role string) {
 	f := joinFleet(b, dir, simulatedLease)
+	// A benchmark's own output is held back until its end.
+	f.change = func(c *Config) {
+		c.Engine.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})).With("worker", role)
+	}
 	var p *pod
 	if role == "router" {
 		f.addRouter()
@@ -188,6 +193,8 @@ func BenchmarkSimulatedFleet(b *testing.B) {
 			old[i].stop()
 			return nil
 		})
+		running := convert(workers, func(p *part) float64 { return p.number("running") })
+		fmt.Println("simulated:", sum("running"), "run after a wave, and on one worker", slices.Min(running), "to", slices.Max(running))
 	}
 	report(time.Since(began).Seconds(), "rollout-s")
 	require.EqualValues(b, total, sum("running"))

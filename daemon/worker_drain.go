@@ -127,6 +127,10 @@ func (w *worker) handOver(ctx context.Context, b *sandbox) (err error) {
 		if peer == nil {
 			break
 		}
+		if !peer.HasAnswered() {
+			peer.Poll(ctx) // or one that has just joined would look empty however many it took
+			continue
+		}
 		done := peer.Expect()
 		call, cancel := context.WithTimeout(ctx, resumeTime)
 		err = peer.Call(call, http.MethodPost, fleet.ResumePath+b.ID(), nil)
@@ -137,20 +141,24 @@ func (w *worker) handOver(ctx context.Context, b *sandbox) (err error) {
 			return nil
 		}
 		tried = append(tried, peer)
+		if ctx.Err() == nil {
+			peer.Poll(ctx) // if it has filled up, the next sandbox is not offered to it
+		}
 	}
 	return err
 }
 
 // resumeHere succeeds too if another worker has been first.
 func (w *worker) resumeHere(ctx context.Context, id string) error {
+	// This comes first, since the caller may be this worker's own drain, which has shut the gate.
+	if w.server.engine.Draining() {
+		return api.ErrDraining
+	}
 	leave, err := w.gates.enter(ctx, id)
 	if err != nil {
 		return err
 	}
 	defer leave()
-	if w.server.engine.Draining() {
-		return api.ErrDraining
-	}
 	box, err := w.server.engine.Sandbox(ctx, id)
 	if err == nil {
 		err = box.ResumeIfDrained(ctx)

@@ -237,10 +237,20 @@ func (ps *Peers) Poll(ctx context.Context) {
 	var polling sync.WaitGroup
 	for _, p := range all {
 		if p.State().Ready {
-			polling.Go(func() { _ = p.poll(ctx, ps.lease/2) }) // it is marked as down
+			polling.Go(func() { p.Poll(ctx) })
 		}
 	}
 	polling.Wait()
+}
+
+// Poll asks the worker for its status, and marks it as down if it gives none.
+func (p *Peer) Poll(ctx context.Context) { _ = p.poll(ctx, p.peers.lease/2) }
+
+// HasAnswered reports whether anything is known of its load.
+func (p *Peer) HasAnswered() bool {
+	p.peers.mu.Lock()
+	defer p.peers.mu.Unlock()
+	return p.roots != nil
 }
 
 func (p *Peer) poll(ctx context.Context, patience time.Duration) error {
