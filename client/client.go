@@ -106,7 +106,7 @@ func (c *Client) send(ctx context.Context, method, path string, header http.Head
 		}
 		return nil, fmt.Errorf(`cannot reach the daemon, which "bulkhead serve" starts: %w`, err)
 	} else if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), err)
+		return nil, cmp.Or(context.Cause(ctx), fmt.Errorf("the daemon gave no answer, and may or may not have carried out the request: %w", err))
 	}
 	if to, err := time.Parse(time.RFC3339, response.Header.Get(wire.HeaderWentBack)); err == nil && c.wentBack != nil {
 		c.wentBack(to)

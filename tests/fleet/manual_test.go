@@ -34,6 +34,6 @@ func (f *trial) manual(t *testing.T) {
 		helm() { command helm -n $space "$@"; }
 		bulkhead() { if [ "$1" = create ]; then command bulkhead "$@" --from small; else command bulkhead "$@"; fi; }
 		space=manual; kubectl create namespace $space
-		`+blocks[0]+"space=default\n"+strings.Join(blocks[1:], ""))
+		`+blocks[0]+"space=default\n"+blocks[1]+strings.Join(blocks[3:], "")+blocks[2]) // the upgrade is last, since it replaces the router
 	require.Contains(t, out, "Linux")
 }
