@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -109,6 +110,17 @@ func TestWorkersThatJoinDuringADrainShareItsSandboxes(t *testing.T) {
 	for _, p := range f.workers[1:] {
 		assert.GreaterOrEqual(t, len(p.host.VMMs()), 4)
 	}
+}
+
+func TestAWorkerThatCannotResumeSaysWhy(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, 2, longLease)
+	p := f.workers[0]
+	require.NoError(t, p.engine.StopStarting(t.Context()))
+	peers := f.workers[1].worker.peers
+	p.await("it is known", func() bool { return peers.Get(p.member.Name) != nil })
+	err := peers.Get(p.member.Name).Call(t.Context(), http.MethodPost, fleet.ResumePath+f.create(client.Spec{}), nil)
+	require.ErrorContains(t, err, "answered 503")
 }
 
 func TestTheLastWorkersSandboxesWaitForTheNext(t *testing.T) {

@@ -181,12 +181,13 @@ func BenchmarkSimulatedFleet(b *testing.B) {
 	time.Sleep(simulatedLease / 3)
 	report((router.number("cpu")-before)/(simulatedLease/3).Seconds()/float64(size), "idle-router-cpu-ms/s/worker")
 
-	// As the chart has it, a tenth more start before as many go.
+	// As the chart has it, a tenth go at a time, once their successors are ready. There are six of those for five, since a
+	// moved sandbox and its fake VMM take 22 descriptors of one process, which may be allowed only 20,000.
 	began := time.Now()
-	for wave := range slices.Chunk(workers, max(size/10, 1)) {
-		old := slices.Clone(wave)
-		for i := range wave {
-			wave[i] = startPart(b, f.dir, "after "+old[i].url)
+	for old := range slices.Chunk(slices.Clone(workers), max(size/10, 1)) {
+		workers = workers[len(old):]
+		for i := range len(old) + len(old)/5 {
+			workers = append(workers, startPart(b, f.dir, fmt.Sprint("after ", old[0].url, " ", i)))
 		}
 		inParallel(b, len(old), func(i int) error {
 			old[i].ask("evict")

@@ -65,7 +65,13 @@ func (w *worker) serveRouted(out http.ResponseWriter, r *http.Request) *http.Req
 	case own && r.URL.Path == fleet.StatusPath:
 		envd.WriteJSON(out, http.StatusOK, w.status())
 	case own && resuming:
-		s.respond(out, r, "peer", func(c *call) error { return noContent(c, w.resumeHere(c.seenThrough(), id)) })
+		s.respond(out, r, "peer", func(c *call) error {
+			if err := w.resumeHere(c.seenThrough(), id); err != nil {
+				return err
+			}
+			c.w.WriteHeader(http.StatusNoContent)
+			return nil
+		})
 	default:
 		r = r.WithContext(context.WithValue(r.Context(), routingKey{}, how))
 		r.RemoteAddr = said.Get(fleet.HeaderClient)

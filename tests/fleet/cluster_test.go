@@ -11,6 +11,7 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -53,8 +54,9 @@ type cluster struct {
 func inCluster(t *testing.T, test func(*cluster)) {
 	const inside = "BULKHEAD_TEST_IN_CLUSTER"
 	if os.Getenv(inside) == "" {
+		_, parts, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
 		// With its own PID namespace, all that it starts ends with it.
-		again := exec.CommandContext(t.Context(), "unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", os.Args[0], "-test.v", "-test.timeout=0", "-test.run=^"+t.Name()+"$")
+		again := exec.CommandContext(t.Context(), "unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child", os.Args[0], "-test.v", "-test.timeout=0", "-test.run=^"+t.Name()+"$/"+parts)
 		again.Env, again.Stdout, again.Stderr = append(os.Environ(), inside+"=1"), os.Stdout, os.Stdout
 		again.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 		require.NoError(t, again.Run())
