@@ -112,7 +112,7 @@ func TestSandboxesAreOperatedFromATerminal(t *testing.T) {
 	s.run("bulkhead inspect web; bulkhead stats web", "Name: +web\nState: +running.*Labels: +team=a.*Guest's memory: .*DEVICE")
 	d.cli("exec", "web", "--", "sh", "-c", "echo '<0>on the console' >/dev/kmsg")
 	s.run("bulkhead console web | tail -n 3", "on the console")
-	s.run("bulkhead __complete logs w", "^web\n")
+	s.run("bulkhead __complete logs w", "(^|\n)web\n") // its ID may start with w too
 
 	// One crashes, one has its timeout, and one is removed.
 	crashed, expired := d.cli("fork", "web"), d.cli("create", "--timeout=1s")
